@@ -1,0 +1,1 @@
+"""Fast paths made from the formulas."""

@@ -1,0 +1,1 @@
+"""The lab: arms, trials, the store, and where trials run."""

@@ -1,0 +1,1 @@
+"""Statistics, the result type, its table and its page. Needs no torch."""

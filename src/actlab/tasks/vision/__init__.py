@@ -1,0 +1,1 @@
+"""Image classification with the CIFAR-10 speedrun network."""

@@ -1,0 +1,1 @@
+"""Labelled images, from wherever users keep them."""

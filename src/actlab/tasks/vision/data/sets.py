@@ -1,0 +1,32 @@
+"""A labelled image set in memory."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Images:
+    pixels: NDArray[np.uint8]
+    """(count, size, size, 3). Grey images have three equal channels."""
+    labels: NDArray[np.int64]
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    """Images in a shuffled order that depends on their content alone, so every form of a set trains alike."""
+
+    name: str
+    """`digits`, `cifar10` or `cifar100` when the content is that set, in whatever form; else the path's name."""
+    classes: tuple[str, ...]
+    train: Images
+    test: Images | None
+    """None when the source has no test part: one is then drawn for each seed."""
+    fingerprint: str
+    """A hash of the pixels and labels."""
+    builtin: bool
+    """Whether the content is one of the three named sets."""
