@@ -1,17 +1,55 @@
-"""What is stored about one run."""
+"""What is stored about one run. docs/records.md describes the format."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+import hashlib
+import json
+import math
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, Self, get_args
+
+from actlab.errors import UsageError
 
 FORMAT = 1
+
+Phase = Literal["test", "tune", "equal_time"]
+Status = Literal["finished", "diverged", "error"]
+
+
+class NewerFormatError(UsageError):
+    """A sound record that only a later release can read, as opposed to a file that is no record."""
+
+
+@dataclass(frozen=True)
+class Study:
+    """What the command asked for. Each record carries it, so a folder needs no manifest."""
+
+    arms: tuple[str, ...] = ()
+    baseline: str | None = None
+    """None means the first arm."""
+    metric: str = "score"
+    lower_is_better: bool = False
+    margin: float | None = None
+    """The largest difference that counts as equivalent."""
+    title: str = ""
+    notes: tuple[str, ...] = ()
+    """Sentences shown prominently, such as that this is a scaled-down run."""
+    pairs: tuple[tuple[str, str], ...] = ()
+    """Further (arm, baseline) comparisons. They count in the correction."""
+    published: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Arm -> {"score": 94.09, "seconds": "8.5-8.8"}, shown beside ours."""
+
+    def __post_init__(self) -> None:
+        # Lists are welcome, and come back from JSON; a study equals itself either way.
+        object.__setattr__(self, "arms", tuple(self.arms))
+        object.__setattr__(self, "notes", tuple(self.notes))
+        object.__setattr__(self, "pairs", tuple((arm, baseline) for arm, baseline in self.pairs))
 
 
 @dataclass(frozen=True)
 class Record:
     arm: str
     seed: int
-    phase: Literal["test", "tune", "equal_time"]
-    status: Literal["finished", "diverged", "error"]
+    phase: Phase
+    status: Status
     score: float | None
     seconds: float | None
     compile_seconds: float = 0.0
@@ -32,4 +70,63 @@ class Record:
     command: str = ""
     created: str = ""
     """ISO 8601, in UTC."""
+    study: Study = field(default_factory=Study)
+    diagnosis: dict[str, Any] | None = None
+    """From a replay of a diverged run: "text", "sites", "steps", and "scale" as scale[site][step]."""
     format: int = FORMAT
+
+    @property
+    def key(self) -> str:
+        """A hash of all that decides the result, and of nothing that a run finds out."""
+        decides = [self.arm, self.seed, self.phase, float(self.budget), self.tuned, self.setup, self.config]
+        return hashlib.sha256(json.dumps(decides, sort_keys=True).encode()).hexdigest()[:20]
+
+    def to_json(self) -> str:
+        """Strict JSON, in ASCII. A non-finite number is stored as null, and left out of the curve."""
+        curve = [point for point in self.curve if math.isfinite(point[0]) and math.isfinite(point[1])]
+        values = strict({**vars(self), "study": vars(self.study), "curve": None}) | {"curve": curve}
+        return json.dumps(values, allow_nan=False, separators=(",", ":"))
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        """Raises NewerFormatError for a later release's record, and UsageError for what is no record."""
+        try:
+            values = json.loads(text)
+            if (version := values["format"]) <= FORMAT:
+                known = {name: value for name, value in values.items() if name in _RECORD_FIELDS}
+                study = {name: value for name, value in values["study"].items() if name in _STUDY_FIELDS}
+                known |= {"study": Study(**study), "curve": list(map(tuple, values.get("curve", ())))}
+                return cls(**known)._checked()
+        except KeyError as error:
+            raise UsageError(f"Not an actlab record: it has no {error} field.") from None
+        except (ValueError, TypeError, AttributeError) as error:
+            raise UsageError(f"Not an actlab record: {error}.") from None
+        raise NewerFormatError(
+            f"This record has format {version}, and this actlab reads formats up to {FORMAT}. "
+            "Upgrade actlab to open it."
+        )
+
+    def _checked(self) -> Self:
+        if self.phase not in _PHASES or self.status not in _STATUSES:
+            raise ValueError(f"unknown phase or status ({self.phase!r}, {self.status!r})")
+        if not isinstance(self.arm, str) or not isinstance(self.seed, int):
+            raise ValueError("the arm must be text and the seed a whole number")
+        if not all(isinstance(value, int | float | None) for value in (self.score, self.seconds)):
+            raise ValueError("the score and the seconds must be numbers or null")
+        return self
+
+
+_RECORD_FIELDS = {item.name for item in fields(Record)}
+_STUDY_FIELDS = {item.name for item in fields(Study)}
+_PHASES, _STATUSES = get_args(Phase), get_args(Status)
+
+
+def strict(value: Any) -> Any:
+    """A copy that strict JSON holds: lists for tuples, and None for each non-finite number."""
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {name: strict(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict(item) for item in value]
+    return value
