@@ -15,6 +15,10 @@ class Images:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def take(self, which: NDArray[np.intp] | NDArray[np.bool_]) -> "Images":
+        """A copy of the images at these positions, or under this mask."""
+        return Images(np.ascontiguousarray(self.pixels[which]), self.labels[which])
+
 
 @dataclass(frozen=True)
 class ImageSet:
@@ -30,3 +34,5 @@ class ImageSet:
     """A hash of the pixels and labels."""
     builtin: bool
     """Whether the content is one of the three named sets."""
+    notes: tuple[str, ...] = ()
+    """What was skipped or decided for the user, as sentences to show with the result."""

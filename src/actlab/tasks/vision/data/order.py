@@ -1,0 +1,26 @@
+"""The one order of a set of images, whatever order they were stored in."""
+
+from hashlib import sha256
+
+import numpy as np
+from numpy.typing import NDArray
+
+from actlab.tasks.vision.data.sets import Images
+
+
+def in_canonical_order(images: Images) -> tuple[Images, NDArray[np.bytes_]]:
+    """The images sorted by the hash of their pixels, which shuffles them, and those hashes."""
+    pixels = np.ascontiguousarray(images.pixels)
+    hashes = np.array([sha256(image).digest() for image in pixels], "S32")
+    order = np.lexsort((images.labels, hashes))
+    return Images(pixels[order], images.labels[order]), hashes[order]
+
+
+def fingerprint(*parts: tuple[Images, NDArray[np.bytes_]]) -> str:
+    """A hash of ordered parts: their pixels, their labels and where each part ends."""
+    whole = sha256()
+    for images, hashes in parts:
+        whole.update(len(images).to_bytes(8, "little"))
+        whole.update(hashes.tobytes())
+        whole.update(images.labels.astype("<i8").tobytes())
+    return whole.hexdigest()[:16]
