@@ -6,12 +6,46 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from actlab.activations import ASQU as ASQU
+    from actlab.activations import XIELU as XIELU
+    from actlab.activations import ConcatReLU as ConcatReLU
+    from actlab.activations import ConcatReLU2 as ConcatReLU2
+    from actlab.activations import FeedForward as FeedForward
+    from actlab.activations import LeakyReLU2 as LeakyReLU2
+    from actlab.activations import ReLU2 as ReLU2
+    from actlab.activations import SignSquare as SignSquare
+    from actlab.activations import SmeLU as SmeLU
+    from actlab.activations import StarReLU as StarReLU
+    from actlab.activations import activation as activation
+    from actlab.activations import concat_relu as concat_relu
+    from actlab.activations import concat_relu2 as concat_relu2
     from actlab.activations import get as get
+    from actlab.activations import leaky_relu2 as leaky_relu2
+    from actlab.activations import relu2 as relu2
+    from actlab.activations import sign_square as sign_square
+    from actlab.activations import smelu as smelu
     from actlab.errors import UsageError as UsageError
 
 # Exports load on first use, so that `import actlab` and `actlab --help` do not wait for torch.
 _EXPORTS = {
     "get": "activations",
+    "ASQU": "activations",
+    "XIELU": "activations",
+    "ConcatReLU": "activations",
+    "ConcatReLU2": "activations",
+    "FeedForward": "activations",
+    "LeakyReLU2": "activations",
+    "ReLU2": "activations",
+    "SignSquare": "activations",
+    "SmeLU": "activations",
+    "StarReLU": "activations",
+    "activation": "activations",
+    "concat_relu": "activations",
+    "concat_relu2": "activations",
+    "leaky_relu2": "activations",
+    "relu2": "activations",
+    "sign_square": "activations",
+    "smelu": "activations",
     "UsageError": "errors",
 }
 

@@ -1,68 +1,36 @@
 """Activations by name."""
 
-import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
-from hashlib import sha256
-
-import torch
-from torch import Tensor, nn
-from torch.nn import functional as F
-
-from actlab.errors import unknown
-
-
-@dataclass(frozen=True)
-class Activation:
-    """A named formula. Calling it makes a new module: it is the `make_activation` of a user's trainer."""
-
-    name: str
-    formula: Callable[[Tensor], Tensor]
-    expansion: int = 1
-    """2 for a concat activation, which applies the formula to `x` and `-x`; else 1."""
-
-    @property
-    def fingerprint(self) -> str:
-        """Changes when the formula does."""
-        return sha256(inspect.getsource(self.formula).encode()).hexdigest()[:16]
-
-    def __call__(self, dim: int = -1) -> nn.Module:
-        return _Module(self, dim)
-
-
-class _Module(nn.Module):
-    def __init__(self, activation: Activation, dim: int) -> None:
-        super().__init__()
-        self.activation, self.dim = activation, dim
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.activation.formula(x if self.activation.expansion == 1 else torch.cat([x, -x], self.dim))
-
-
-_REGISTRY = {
-    entry.name: entry
-    for entry in (
-        Activation("relu2", lambda x: torch.relu(x) ** 2),
-        Activation("concat_relu", lambda x: torch.relu(x), 2),
-        Activation("concat_relu2", lambda x: torch.relu(x) ** 2, 2),
-        Activation("sign_square", lambda x: x * x.abs()),
-        Activation("gelu", lambda x: F.gelu(x)),
-        Activation("relu", lambda x: torch.relu(x)),
-        Activation("silu", lambda x: F.silu(x)),
-    )
-}
+from actlab.activations import user
+from actlab.activations.definition import Activation
+from actlab.activations.formulas import BUILTIN
+from actlab.activations.modules import ActivationModule
+from actlab.errors import UsageError, unknown
 
 
 def names() -> list[str]:
-    return list(_REGISTRY)
+    """The built-in names, then those made with `@actlab.activation`."""
+    return [*BUILTIN, *user.REGISTERED]
 
 
-def resolve(name: str) -> Activation:
-    if name not in _REGISTRY:
-        raise unknown("activation", name, _REGISTRY)
-    return _REGISTRY[name]
+def resolve(name: str | Activation) -> Activation:
+    """The activation with a registered name, or in `file.py:function`. A decorated function will do too."""
+    found = getattr(name, "activation", name)
+    if isinstance(found, Activation):
+        return found
+    if not isinstance(name, str):
+        raise UsageError(
+            f"Expected the name of an activation, not {name!r}. "
+            "To use your own formula, decorate it with @actlab.activation."
+        )
+    if ":" in name or name.endswith(".py"):
+        return user.load(name)
+    if name not in names():
+        raise unknown("activation", name, names())
+    return BUILTIN.get(name) or user.REGISTERED[name]
 
 
-def get(name: str, dim: int = -1) -> nn.Module:
-    """A new module for any name that `actlab list` shows."""
-    return resolve(name)(dim)
+def get(
+    name: str | Activation, dim: int = -1, inplace: bool = False, channels: int | None = None
+) -> ActivationModule:
+    """A new module for any name that `actlab list` shows, or for `file.py:function`."""
+    return resolve(name)(dim, inplace=inplace, channels=channels)
