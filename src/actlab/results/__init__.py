@@ -1,5 +1,7 @@
 """Statistics, the result type, its table and its page. Needs no torch."""
 
 from actlab.results.record import FORMAT, NewerFormatError, Record, Study
+from actlab.results.result import Result, summarise
+from actlab.results.scores import judge
 
-__all__ = ["FORMAT", "NewerFormatError", "Record", "Study"]
+__all__ = ["FORMAT", "NewerFormatError", "Record", "Result", "Study", "judge", "summarise"]

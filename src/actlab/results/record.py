@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 from dataclasses import dataclass, field, fields
+from numbers import Real
 from typing import Any, Literal, Self, get_args
 
 from actlab.errors import UsageError
@@ -42,6 +43,12 @@ class Study:
         object.__setattr__(self, "arms", tuple(self.arms))
         object.__setattr__(self, "notes", tuple(self.notes))
         object.__setattr__(self, "pairs", tuple((arm, baseline) for arm, baseline in self.pairs))
+        if self.margin is not None:
+            if not isinstance(self.margin, Real) or not 0 <= float(self.margin) < math.inf:
+                raise UsageError(
+                    f"The margin must be a number from 0 up, in the score's units, not {self.margin!r}."
+                )
+            object.__setattr__(self, "margin", float(self.margin))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,139 @@
+"""One arm's runs, summed up as a row of the table."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import median
+from typing import Any
+
+from actlab.results import stats
+from actlab.results.record import Record
+
+Interval = tuple[float, float]
+
+
+def score_of(record: Record) -> float | None:
+    """The score of a run that finished with a finite one. Any other run but an error has diverged."""
+    finished = record.status == "finished" and record.score is not None and math.isfinite(record.score)
+    return record.score if finished else None
+
+
+def distinct(texts: Iterable[str]) -> list[str]:
+    return [text for text in dict.fromkeys(texts) if text]
+
+
+@dataclass(frozen=True, repr=False)
+class Row:
+    name: str
+    records: Sequence[Record]
+    """In order of seed, errors included."""
+    step: float
+    """The smallest amount by which two scores can differ."""
+
+    def __repr__(self) -> str:
+        return f"Row({self.name!r}, runs={self.runs}, diverged={self.diverged}, mean={self.mean})"
+
+    @cached_property
+    def finished(self) -> list[Record]:
+        return [record for record in self.records if score_of(record) is not None]
+
+    @cached_property
+    def divergences(self) -> list[Record]:
+        return [record for record in self.records if record.status != "error" and score_of(record) is None]
+
+    @cached_property
+    def errors(self) -> list[Record]:
+        """Runs that raised. They say nothing about the activation, so `runs` leaves them out."""
+        return [record for record in self.records if record.status == "error"]
+
+    @property
+    def runs(self) -> int:
+        return len(self.records) - len(self.errors)
+
+    @property
+    def diverged(self) -> int:
+        return len(self.divergences)
+
+    @cached_property
+    def values(self) -> list[float]:
+        """The finished runs' scores."""
+        return [float(record.score) for record in self.finished if record.score is not None]
+
+    @cached_property
+    def mean(self) -> float | None:
+        return math.fsum(self.values) / len(self.values) if self.values else None
+
+    @cached_property
+    def variance(self) -> float | None:
+        """None under two finished runs, or for scores too large to square."""
+        variance = stats.variance(self.values, self.step) if len(self.values) > 1 else math.nan
+        return variance if math.isfinite(variance) else None
+
+    @cached_property
+    def ci95(self) -> Interval | None:
+        if self.mean is None or self.variance is None:
+            return None
+        half = stats.mean_half_width(self.variance, len(self.values))
+        return self.mean - half, self.mean + half
+
+    @cached_property
+    def seconds(self) -> float | None:
+        times = [record.seconds for record in self.finished if record.seconds is not None]
+        return median(times) if times else None
+
+    @property
+    def compile_seconds(self) -> float:
+        return sum(record.compile_seconds or 0.0 for record in self.records)
+
+    @property
+    def budget(self) -> float | None:
+        return median(record.budget for record in self.records) if self.records else None
+
+    @property
+    def tuned(self) -> dict[str, float]:
+        return self.records[0].tuned if self.records else {}
+
+    @property
+    def hardware(self) -> list[str]:
+        return distinct(record.hardware for record in self.records)
+
+    @property
+    def paths(self) -> list[str]:
+        return distinct(record.path for record in self.records)
+
+    @property
+    def diagnosis(self) -> dict[str, Any]:
+        return next((record.diagnosis for record in self.records if record.diagnosis), {})
+
+    @property
+    def error_lines(self) -> Counter[str]:
+        """The last line of each traceback, counted."""
+        return Counter(last_line(record) for record in self.errors)
+
+    def to_dict(self) -> dict[str, Any]:
+        ran = [record for record in self.records if record.status != "error"]
+        return {
+            "name": self.name,
+            "runs": self.runs,
+            "diverged": self.diverged,
+            "mean": self.mean,
+            "ci95": self.ci95,
+            "scores": [score_of(record) for record in ran],
+            "seconds": self.seconds,
+            "diagnosis": self.diagnosis.get("text"),
+            "seeds": [record.seed for record in ran],
+            "divergences": [{"seed": record.seed, "reason": record.reason} for record in self.divergences],
+            "errors": len(self.errors),
+            "tracebacks": [{"seed": record.seed, "traceback": record.reason} for record in self.errors],
+            "compile_seconds": self.compile_seconds,
+            "budget": self.budget,
+            "tuned": self.tuned,
+            "hardware": self.hardware,
+            "paths": self.paths,
+        }
+
+
+def last_line(record: Record) -> str:
+    return (record.reason or "").strip().rpartition("\n")[2] or "no traceback was stored"

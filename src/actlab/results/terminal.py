@@ -1,0 +1,56 @@
+"""A result in the terminal."""
+
+import io
+import re
+
+from rich.box import Box
+from rich.console import Console, Group, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from actlab.results import words
+from actlab.results.result import Result
+
+_COLOURS = {"better": "bold green", "worse": "bold red", "equivalent": "bold blue", "inconclusive": "yellow"}
+# One rule under the header, in ASCII, so that `print(result)` works in any encoding that has ±.
+_RULE = Box("    \n    \n -  \n    \n    \n    \n    \n    \n", ascii=True)
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def renderable(result: Result) -> Group:
+    head = [_text(result.study.title, "bold"), _text(words.context(result.setup))]
+    head += [_text(note, "bold yellow") for note in result.study.notes]
+    findings: list[RenderableType] = []
+    last = None
+    for arm, sentence in words.findings(result):
+        findings += [_text(arm, "bold")] * (arm != last) + [Padding.indent(_text(sentence), 2)]
+        last = arm
+    blocks = [
+        [line for line in head if line],
+        *(_table(table) for table in words.tables(result)),
+        findings,
+        [_text(sentence, "dim") for sentence in words.footnotes(result)],
+    ]
+    return Group(*[part for block in blocks if block for part in (Text(), *block)][1:])
+
+
+def plain_text(result: Result) -> str:
+    text = io.StringIO()
+    Console(file=text, width=80, color_system=None, force_jupyter=False).print(renderable(result))
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def _table(table: words.Table) -> list[RenderableType]:
+    grid = Table(box=_RULE, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
+    for name, kind in zip(table.header, table.kinds, strict=True):
+        grid.add_column(_text(name), justify="right" if kind == "number" else "left", overflow="fold")
+    for row in table.rows:
+        cells = zip(row, table.kinds, strict=True)
+        grid.add_row(*(_text(cell, _COLOURS[cell] if kind == "verdict" else "") for cell, kind in cells))
+    return [_text(table.caption, "bold"), grid] if table.caption else [grid]
+
+
+def _text(text: str, style: str = "") -> Text:
+    """Text that is never markup, an emoji code or an escape sequence."""
+    return Text(_CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text), style)
