@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from actlab.activations import sign_square as sign_square
     from actlab.activations import smelu as smelu
     from actlab.errors import UsageError as UsageError
+    from actlab.results import Result as Result
+    from actlab.results import judge as judge
 
 # Exports load on first use, so that `import actlab` and `actlab --help` do not wait for torch.
 _EXPORTS = {
@@ -47,6 +49,8 @@ _EXPORTS = {
     "sign_square": "activations",
     "smelu": "activations",
     "UsageError": "errors",
+    "judge": "results",
+    "Result": "results",
 }
 
 __all__ = list(_EXPORTS)
