@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from actlab.errors import UsageError as UsageError
     from actlab.results import Result as Result
     from actlab.results import judge as judge
+    from actlab.tools.swap import swap as swap
+    from actlab.tools.swap_result import SwapWarning as SwapWarning
 
 # Exports load on first use, so that `import actlab` and `actlab --help` do not wait for torch.
 _EXPORTS = {
@@ -49,6 +51,8 @@ _EXPORTS = {
     "sign_square": "activations",
     "smelu": "activations",
     "UsageError": "errors",
+    "swap": "tools.swap",
+    "SwapWarning": "tools.swap_result",
     "judge": "results",
     "Result": "results",
 }

@@ -1,0 +1,96 @@
+"""What a module's `forward` mentions. Bytecode is read, since a notebook or a prompt may leave no source."""
+
+import dis
+import inspect
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import lru_cache
+from types import CodeType, FunctionType
+
+from torch import nn
+
+ACTIVATION_NAME = re.compile(
+    r"([a-z]+_)?((p|r|g|s|c|xi)?elu[26]?|[pr]?relu[26]?|silu|(hard)?swish|mish)(_[a-z]*)?"
+)
+"""Matches `relu`, `leaky_relu_`, `gelu_new` and so on. Sigmoid, tanh and softmax are left out on purpose."""
+
+_LOOKUPS = ("ACT2FN", "get_activation")
+
+
+@dataclass
+class Mentions:
+    attributes: Counter[str] = field(default_factory=Counter)
+    """How often each `self.name` is read."""
+    methods: dict[str, set[str]] = field(default_factory=dict)
+    """The attributes that each method reads."""
+    discarded: set[str] = field(default_factory=set)
+    """Attributes called as a statement, with the result thrown away."""
+    functions: Counter[str] = field(default_factory=Counter)
+    """Activations reached in some other way than through `self`, such as `F.relu`."""
+
+
+@lru_cache(maxsize=1024)
+def mentions(kind: type[nn.Module]) -> Mentions:
+    """Covers `forward` and the methods and helper functions that it names, in turn."""
+    found = Mentions()
+    todo, seen = _methods(kind, "forward")[:1], set()
+    while todo:
+        function = todo.pop()
+        if function in seen:
+            continue
+        seen.add(function)
+        is_method = function in _methods(kind, function.__name__)
+        this = function.__code__.co_varnames[0] if is_method and function.__code__.co_argcount else None
+        for (base, *names), discarded in _chains(function.__code__):
+            if base == this and names:
+                found.attributes[names[0]] += len(names) == 1
+                found.methods.setdefault(function.__name__, set()).add(names[0])
+                found.discarded.update(names if discarded and len(names) == 1 else ())
+                todo += _methods(kind, names[0])[:1]
+                continue
+            helper = function.__globals__.get(base)
+            last = names[-1] if names else base
+            if (names or helper is not None) and (ACTIVATION_NAME.fullmatch(last) or last in _LOOKUPS):
+                found.functions[last] += 1
+            elif base == "super":
+                overrides = _methods(kind, function.__name__)
+                todo += overrides[overrides.index(function) + 1 :][:1] if is_method else []
+            elif isinstance(helper, FunctionType) and _package(helper) == _package(function) != "torch":
+                todo.append(inspect.unwrap(helper))
+    return found
+
+
+def _package(function: FunctionType) -> str:
+    return (function.__module__ or "").partition(".")[0]
+
+
+def _methods(kind: type[nn.Module], name: str) -> list[FunctionType]:
+    """Each definition of a method, the overriding one first."""
+    definitions = [vars(base).get(name) for base in kind.__mro__ if base is not nn.Module]
+    unwrapped = [inspect.unwrap(d) for d in definitions if callable(d)]
+    return [function for function in unwrapped if isinstance(function, FunctionType)]
+
+
+def _chains(code: CodeType) -> list[tuple[list[str], bool]]:
+    """Every dotted name in the code (`""` stands for an expression), and whether a statement just calls it."""
+    chains: list[tuple[list[str], bool]] = []
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    dropped = {
+        (call.positions.lineno, call.positions.col_offset)
+        for call, after in zip(steps, steps[1:], strict=False)  # noqa: RUF007
+        if call.opname.startswith("CALL") and after.opname == "POP_TOP" and call.positions
+    }
+    chain = None
+    for step in steps:
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            if chain is None:
+                chains.append((chain := [""], False))
+            chain.append(step.argval)
+        elif re.search("LOAD_(FAST|GLOBAL|DEREF|NAME)", step.opname):
+            chain = [step.argval[-1] if isinstance(step.argval, tuple) else step.argval]
+            start = step.positions and (step.positions.lineno, step.positions.col_offset)
+            chains.append((chain, start in dropped))
+        else:
+            chain = None
+    return chains + [c for inner in code.co_consts if isinstance(inner, CodeType) for c in _chains(inner)]

@@ -1,0 +1,70 @@
+"""What a swap reports."""
+
+import re
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+
+class SwapWarning(UserWarning):
+    """The swap was made, but the model needs something more of you."""
+
+
+@dataclass(frozen=True)
+class Swapped:
+    name: str
+    was: str
+    calls: int = 1
+    """How often `forward` calls this attribute."""
+    resized: tuple[str, ...] = ()
+    """The layers whose width changed for this site."""
+
+    @property
+    def detail(self) -> str:
+        times = "twice" if self.calls == 2 else f"{self.calls} times"
+        called = f", called {times}" if self.calls > 1 else ""
+        return f"was {self.was}{called}" + (f"; resized {', '.join(self.resized)}" if self.resized else "")
+
+
+@dataclass(frozen=True)
+class Skipped:
+    name: str
+    what: str
+    reason: str
+
+    @property
+    def detail(self) -> str:
+        return f"{self.what}: {self.reason}"
+
+
+@dataclass
+class SwapResult:
+    """What changed, what did not, and why. Print it, or read its lists."""
+
+    activation: str
+    swapped: list[Swapped]
+    skipped: list[Skipped]
+    warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __repr__(self) -> str:
+        count = len(self.swapped)
+        lines = [f"Swapped {count} site{'s' * (count != 1)} to {self.activation}:", *rows(self.swapped)]
+        lines += ["Not swapped:", *rows(self.skipped)] if self.skipped else []
+        lines += [f"Warning: {text}" for text in self.warnings] + [f"Note: {text}" for text in self.notes]
+        return "\n".join(lines)
+
+
+def rows(entries: list[Swapped] | list[Skipped]) -> list[str]:
+    """One line an entry. More than four that differ only in their indices share a line."""
+    groups: dict[tuple[str, ...], list[tuple[str, str]]] = {}
+    for entry in entries:
+        key = tuple(re.sub(r"(?<=\.)\d+(?=\.)", "*", text) for text in (entry.name, entry.detail))
+        groups.setdefault(key, []).append((entry.name, entry.detail))
+    table: list[tuple[str, str]] = []
+    for (name, detail), group in groups.items():
+        table += [(f"{name} ({len(group)} sites)", detail)] if len(group) > 4 else group
+    width = max((len(name) for name, _ in table), default=0)
+    return [f"  {name:<{width}}  {detail}" for name, detail in table]
