@@ -1,4 +1,4 @@
-"""The data sets that go by name. Importing this module loads nothing heavy."""
+"""The data sets that go by name."""
 
 DATASETS: dict[str, str] = {
     "digits": "scikit-learn's handwritten digits: 1,400 for training and 397 for the test, no download",

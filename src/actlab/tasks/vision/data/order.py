@@ -9,11 +9,21 @@ from actlab.tasks.vision.data.sets import Images
 
 
 def in_canonical_order(images: Images) -> tuple[Images, NDArray[np.bytes_]]:
-    """The images sorted by the hash of their pixels, which shuffles them, and those hashes."""
+    """The images sorted by the hash of their pixels, which shuffles them, and those hashes.
+
+    The given pixels are used up: they are sorted in place, so that a large set is never held twice.
+    """
     pixels = np.ascontiguousarray(images.pixels)
     hashes = np.array([sha256(image).digest() for image in pixels], "S32")
     order = np.lexsort((images.labels, hashes))
-    return Images(pixels[order], images.labels[order]), hashes[order]
+    source = order.tolist()
+    for start in range(len(source)):
+        if source[start] != start:
+            first, row = pixels[start].copy(), start
+            while (following := source[row]) != start:
+                pixels[row], source[row], row = pixels[following], row, following
+            pixels[row], source[row] = first, row
+    return Images(pixels, images.labels[order]), hashes[order]
 
 
 def fingerprint(*parts: tuple[Images, NDArray[np.bytes_]]) -> str:

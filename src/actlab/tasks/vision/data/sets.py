@@ -22,10 +22,10 @@ class Images:
 
 @dataclass(frozen=True)
 class ImageSet:
-    """Images in a shuffled order that depends on their content alone, so every form of a set trains alike."""
+    """Images in a shuffled order that depends on content alone, so every form of a set trains alike."""
 
     name: str
-    """`digits`, `cifar10` or `cifar100` when the content is that set, in whatever form; else the path's name."""
+    """`digits`, `cifar10` or `cifar100` when the content is that set, in any form; else the path's name."""
     classes: tuple[str, ...]
     train: Images
     test: Images | None
