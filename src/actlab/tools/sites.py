@@ -138,8 +138,10 @@ def join(path: str, name: str) -> str:
 
 
 def listed(patterns: Patterns) -> list[str]:
-    given = [] if patterns is None else [patterns] if isinstance(patterns, str) else patterns
-    if not isinstance(given, Iterable) or not all(isinstance(p, str) for p in (given := list(given))):
+    if patterns is None:
+        return []
+    given = [patterns] if isinstance(patterns, str) or not isinstance(patterns, Iterable) else list(patterns)
+    if not all(isinstance(pattern, str) for pattern in given):
         raise UsageError(f"Sites are chosen by name, such as 'layer1' or '*.mlp.act', not by {patterns!r}.")
     return given
 
