@@ -22,6 +22,8 @@ class Trial:
     split: Split = "test"
     budget: float = 1.0
     """The multiple of its usual length to train for."""
+    diagnose: bool = False
+    """Whether to replay the run, should it diverge, to find out why."""
     curve: list[tuple[float, float]] = field(default_factory=list)
     progress: Callable[[float], None] = lambda done: None
     """Told the share of this run that is done, from 0 to 1."""
@@ -41,6 +43,7 @@ class Outcome:
     """How it ran, in a few words, such as "CUDA graph"."""
     reason: str | None = None
     """How it diverged, such as "non-finite loss at step 3"."""
+    diagnosis: dict[str, Any] | None = None
 
 
 class Task(Protocol):

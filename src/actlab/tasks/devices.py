@@ -1,0 +1,74 @@
+"""Which devices there are, and what each is good at."""
+
+import os
+import platform
+import re
+from pathlib import Path
+
+import torch
+
+from actlab.errors import UsageError, unknown
+
+
+def pick_device(name: str | None = None) -> str:
+    """`name`, once it is known to exist here; by default the best device there is."""
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    present = ["cuda"] * bool(gpus) + ["mps"] * torch.backends.mps.is_available() + ["cpu"]
+    present += [f"cuda:{index}" for index in range(gpus)]
+    if name is None:
+        return present[0]
+    if name in present:
+        return name
+    if re.fullmatch(r"mps|cuda(:\d+)?", name):
+        raise UsageError(f"PyTorch finds no device {name!r} here. Choose from: {', '.join(present)}.")
+    raise unknown("device", name, present)
+
+
+def local_devices(name: str | None = None) -> list[str]:
+    """The devices to spread trials over: every GPU, unless `name` picks one device."""
+    device = pick_device(name)
+    return [f"cuda:{index}" for index in range(torch.cuda.device_count())] if device == "cuda" else [device]
+
+
+def describe_hardware(device: str) -> str:
+    if torch.device(device).type == "cuda":
+        name = torch.cuda.get_device_name(device)
+    elif device == "mps":
+        name = f"Apple GPU ({platform.machine()})"
+    else:
+        threads = torch.get_num_threads()
+        name = f"{_processor()} ({torch.backends.cpu.get_cpu_capability()}), {threads} of {os.cpu_count()} threads"
+    return f"{name}, torch {torch.__version__}"
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    return found[1] if found else platform.processor() or platform.machine()
+
+
+def has_bf16(device: str) -> bool:
+    """Whether the hardware multiplies bf16 itself. Emulated, it is over ten times slower than fp32."""
+    kind = torch.device(device).type
+    if kind == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return kind == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def has_triton(device: str) -> bool:
+    """Whether `torch.compile` can make kernels for this device."""
+    from torch.utils._triton import has_triton as installed
+
+    return torch.device(device).type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0) and installed()
+
+
+def precision(device: str) -> torch.dtype:
+    """The type that activations and products have on this device. Weights and losses are always fp32."""
+    if torch.device(device).type == "cuda":
+        return torch.float16
+    return torch.bfloat16 if has_bf16(device) else torch.float32
+
+
+def synchronize(device: str) -> None:
+    if device != "cpu":
+        torch.accelerator.synchronize(device)

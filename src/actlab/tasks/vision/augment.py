@@ -1,0 +1,40 @@
+"""Flips and shifts. A move is (down, right, mirrored); training draws them and testing has six fixed ones."""
+
+from collections.abc import Iterator
+from itertools import count
+
+import torch
+from torch import Tensor
+
+from actlab.tasks.vision.recipe import Recipe
+
+
+def move(pixels: Tensor, moves: Tensor) -> Tensor:
+    """Each of the images (count, side, side, 3) after its row of `moves`, with the edges reflected."""
+    images, side = pixels.shape[:2]
+    place = torch.arange(side, device=pixels.device)
+    rows = place + moves[:, 0, None]
+    columns = torch.where(moves[:, 2, None] == 1, side - 1 - place, place) + moves[:, 1, None]
+    rows, columns = (side - 1 - (side - 1 - line.abs()).abs() for line in (rows, columns))
+    first_rows = torch.arange(images, device=pixels.device)[:, None] * side
+    source = ((first_rows + rows) * side)[:, :, None] + columns[:, None, :]
+    return pixels.reshape(-1, 3).index_select(0, source.flatten()).view(pixels.shape)
+
+
+def batches(images: int, recipe: Recipe, generator: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
+    """Endless (indices, moves). Each image is mirrored at random once, and the other way in every other epoch."""
+    device = generator.device
+    mirrored = torch.randint(2, (images, 1), generator=generator, device=device)
+    for epoch in count():
+        order = torch.randperm(images, generator=generator, device=device)
+        shifts = torch.randint(-recipe.shift, recipe.shift + 1, (images, 2), generator=generator, device=device)
+        moves = torch.cat([shifts, (mirrored[order] + epoch) % 2 * recipe.flip], dim=1)
+        for start in range(0, images - recipe.batch + 1, recipe.batch):
+            yield order[start : start + recipe.batch], moves[start : start + recipe.batch]
+
+
+def views(recipe: Recipe) -> list[tuple[tuple[int, int, int], float]]:
+    """The moves to test with and their weights: the image counts as much as its two diagonal shifts together."""
+    shifts = {0: 0.5, -1: 0.25, 1: 0.25} if recipe.views in (3, 6) else {0: 1.0}
+    mirrors = (0, 1) if recipe.flip and recipe.views in (2, 6) else (0,)
+    return [((by, by, mirror), weight / len(mirrors)) for by, weight in shifts.items() for mirror in mirrors]

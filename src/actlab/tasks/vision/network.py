@@ -1,0 +1,166 @@
+"""The speedrun network in plain PyTorch. This is the definition that every fast path is tested against."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from actlab.activations import Activation, resolve
+from actlab.tasks.vision.recipe import Recipe
+
+Convolve = Callable[[Tensor, Tensor, bool], Tensor]
+
+
+def convolve(x: Tensor, weight: Tensor, pool: bool) -> Tensor:
+    """A 3x3 convolution that keeps the map's size, then a 2x2 max-pool if asked."""
+    x = F.conv2d(x, weight, padding=1)
+    return F.max_pool2d(x, 2) if pool else x
+
+
+def _default_init(weight: Tensor, generator: torch.Generator, fan_in: int | None = None) -> None:
+    """PyTorch's default for convolutions and linear layers, drawn without touching the global random state."""
+    bound = (fan_in or weight[0].numel()) ** -0.5
+    weight.uniform_(-bound, bound, generator=generator)
+
+
+class Conv(nn.Module):
+    """3x3, without bias. Weights stay in fp32 and are cast to the input's type."""
+
+    def __init__(self, inputs: int, outputs: int, pool: bool, convolve: Convolve) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(outputs, inputs, 3, 3))
+        self.pool, self.convolve = pool, convolve
+
+    def reset(self, generator: torch.Generator) -> None:
+        _default_init(self.weight, generator)
+        identity = self.weight[: self.weight.shape[1]].zero_()
+        identity[:, :, 1, 1].diagonal().fill_(1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.convolve(x, self.weight.to(x.dtype), self.pool)
+
+
+class Shortcut(nn.Module):
+    """A max-pool and a 1x1 convolution."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(outputs, inputs, 1, 1))
+
+    def reset(self, generator: torch.Generator) -> None:
+        _default_init(self.weight, generator)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.conv2d(F.max_pool2d(x, 2), self.weight.to(x.dtype))
+
+
+class Norm(nn.BatchNorm2d):
+    """Batch norm with a learned bias and no learned scale."""
+
+    def __init__(self, channels: int, eps: float) -> None:
+        super().__init__(channels, eps=eps, momentum=0.4)
+        self.weight.requires_grad_(False)
+
+
+class Whitening(nn.Module):
+    """A frozen 2x2 convolution that decorrelates patches, with a bias that trains."""
+
+    weight: Tensor
+
+    def __init__(self, negated_copies: bool) -> None:
+        super().__init__()
+        channels = 24 if negated_copies else 12
+        self.register_buffer("weight", torch.zeros(channels, 3, 2, 2))
+        self.bias = nn.Parameter(torch.zeros(channels))
+
+    def reset(self, generator: torch.Generator) -> None:
+        _default_init(self.bias, generator, fan_in=12)
+
+    def fit(self, images: Tensor) -> None:
+        moments = torch.zeros(12, 12, device=images.device)
+        for part in images.split(1000):
+            patches = part.unfold(2, 2, 1).unfold(3, 2, 1).permute(0, 2, 3, 1, 4, 5).flatten(3).flatten(1, 2)
+            moments += (patches.mT @ patches).sum(0) / (len(images) * patches.shape[1])
+        values, vectors = torch.linalg.eigh(moments.cpu().double())  # 12 x 12; Apple GPUs have no eigh
+        filters = (vectors / (values + 5e-4).sqrt()).T.reshape(12, 3, 2, 2)
+        self.weight.copy_(torch.cat([filters, -filters])[: len(self.weight)])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.conv2d(x, self.weight.to(x.dtype)).add_(self.bias.to(x.dtype)[:, None, None])
+
+
+class Head(nn.Module):
+    """The greatest value of each channel, then a linear layer, divided by the width."""
+
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(classes, width))
+
+    def reset(self, generator: torch.Generator) -> None:
+        _default_init(self.weight, generator)
+        self.weight.div_(self.weight.std())
+
+    def forward(self, x: Tensor) -> Tensor:
+        features = x.flatten(2).max(dim=2).values  # `amax` is reported to give NaN under torch.compile
+        return F.linear(features, self.weight.to(x.dtype)) / features.shape[1]
+
+
+class Group(nn.Module):
+    """Two convolutions that halve the map; with `skip`, a ResNet basic block."""
+
+    def __init__(
+        self, inputs: int, width: int, first: Activation, second: Activation, recipe: Recipe, convolve: Convolve
+    ) -> None:
+        super().__init__()
+        inner, outer = width // first.expansion, width // second.expansion
+        self.conv1 = Conv(inputs, inner, True, convolve)
+        self.norm1 = Norm(inner, recipe.norm_eps)
+        self.act1 = first(dim=1)
+        self.conv2 = Conv(width, outer, False, convolve)
+        self.norm2 = Norm(outer, recipe.norm_eps)
+        self.shortcut = nn.Sequential(Shortcut(inputs, outer), Norm(outer, recipe.norm_eps)) if recipe.skip else None
+        self.act2 = second(dim=1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        out = self.norm2(self.conv2(self.act1(self.norm1(self.conv1(x)))))
+        return self.act2(out if self.shortcut is None else out + self.shortcut(x))
+
+
+class Network(nn.Module):
+    """Takes images from `normalise` and gives logits."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, activation: Activation, recipe: Recipe, classes: int, convolve: Convolve = convolve) -> None:
+        super().__init__()
+        other = resolve("gelu") if recipe.alternate else activation
+        self.register_buffer("mean", torch.zeros(3))
+        self.register_buffer("std", torch.ones(3))
+        self.whiten = Whitening(negated_copies=other.expansion == 1)
+        self.act = other(dim=1)
+        self.group1 = Group(24, recipe.width1, activation, other, recipe, convolve)
+        self.group2 = Group(recipe.width1, recipe.width2, activation, other, recipe, convolve)
+        self.group3 = Group(recipe.width2, recipe.width3, activation, other, recipe, convolve)
+        self.head = Head(recipe.width3, classes)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    @torch.no_grad()
+    def reset(self, generator: torch.Generator, sample: Tensor, mean: Tensor, std: Tensor) -> None:
+        """Starts afresh, in place, with the whitening layer fitted to the pixels in `sample`."""
+        for module in self.modules():
+            if isinstance(module, Conv | Shortcut | Whitening | Head):
+                module.reset(generator)
+            elif callable(reset := getattr(module, "reset_parameters", None)):
+                reset()
+        self.mean.copy_(mean)
+        self.std.copy_(std)
+        self.whiten.fit(self.normalise(sample))
+
+    def normalise(self, pixels: Tensor) -> Tensor:
+        """Bytes shaped (count, height, width, 3), as channels-last fp32 images."""
+        return ((pixels / 255 - self.mean) / self.std).permute(0, 3, 1, 2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.group3(self.group2(self.group1(self.act(self.whiten(x))))))

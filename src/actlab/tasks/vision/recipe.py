@@ -1,0 +1,104 @@
+"""How the vision network is shaped and trained: one typed recipe, and the presets that are values of it."""
+
+import math
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from actlab.errors import UsageError, unknown
+from actlab.tasks.base import Option, Options
+
+
+def _option(default: Any, low: float = 0, high: float = 1) -> Any:
+    """A field that an arm may override, with the least and the greatest value it may have."""
+    return field(default=default, metadata={"range": (low, high)})
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The defaults are the published recipe, Keller Jordan's airbench94_muon."""
+
+    description: str = ""
+    skip: bool = _option(False)
+    alternate: bool = _option(False)
+    width1: int = _option(64, 2, 2048)
+    width2: int = _option(256, 2, 2048)
+    width3: int = _option(256, 2, 2048)
+    norm_eps: float = _option(1e-12, 1e-20, 1)
+    batch: int = _option(2000, 2, 65536)
+    epochs: float = _option(8.0, 1e-3, 1e4)
+    whiten_epochs: float = _option(3.0, 0, 1e4)
+    lr: float = _option(0.24, 1e-8, 1e3)
+    momentum: float = _option(0.6)
+    bias_lr: float = _option(0.053, 1e-8, 1e3)
+    head_lr: float = _option(0.67, 1e-8, 1e3)
+    activation_lr: float = _option(1e-3, 0, 1e3)
+    sgd_momentum: float = _option(0.85)
+    weight_decay: float = _option(2e-6)
+    smoothing: float = _option(0.2)
+    shift: int = _option(2, 0, 8)
+    flip: bool = _option(True)
+    views: int = _option(6, 1, 6)
+    images: int | None = None
+    """How many training images of a built-in set to use. A user's own are all used."""
+    least_steps: int = 200
+    """A small set gets more epochs, so that it trains for this many steps."""
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        return self.width1, self.width2, self.width3
+
+
+PRESETS = {
+    "tiny": Recipe(
+        "a very narrow net for the embedded digits: seconds a run",
+        width1=16, width2=32, width3=32, norm_eps=1e-4, batch=100, epochs=3.0, whiten_epochs=1.0, views=1,
+        images=1400, least_steps=42,
+    ),
+    "small": Recipe(
+        "a narrow net, on 10,000 images of a CIFAR set or all of your own: the default without a GPU",
+        width1=32, width2=64, width3=64, norm_eps=1e-4, batch=250, epochs=2.0, whiten_epochs=0.75,
+        images=10_000, least_steps=80,
+    ),
+    "reference": Recipe("the published recipe, 94% on CIFAR-10: the default on an NVIDIA GPU"),
+}  # fmt: skip
+
+OPTIONS = {entry.name: entry for entry in fields(Recipe) if "range" in entry.metadata}
+
+
+def check_options(options: Options) -> dict[str, Any]:
+    """An arm's options as recipe fields, each of its field's type."""
+    return {name: _checked(name, value) for name, value in options.items()}
+
+
+def _checked(name: str, value: Option) -> Option:
+    if name not in OPTIONS:
+        raise unknown("option", name, OPTIONS)
+    default, (low, high) = OPTIONS[name].default, OPTIONS[name].metadata["range"]
+    if isinstance(default, bool):
+        if value not in (True, False):
+            raise UsageError(f"Option {name!r} is a switch, not {value!r}. Write {name} or {name}=false.")
+        return bool(value)
+    whole = isinstance(default, int)
+    if isinstance(value, bool | str) or not low <= value <= high or (whole and value % 1):
+        kind = "a whole number" if whole else "a number"
+        raise UsageError(f"Option {name!r} takes {kind} from {low:g} to {high:g}, as in {name}={default:g}.")
+    if name == "views" and value not in (1, 2, 3, 6):
+        raise UsageError("Option 'views' is 1, 2 (with the mirror image), 3 (with two shifts) or 6 (both).")
+    return type(default)(value)
+
+
+def fit(recipe: Recipe, images: int, grey_safe: bool) -> tuple[Recipe, list[str]]:
+    """A preset made to suit a set of `images` training images, and a sentence for each change."""
+    notes = []
+    if images < 3 * recipe.batch:
+        batch = max(2, images // 3)
+        notes.append(f"Batches hold {batch:,} images, not {recipe.batch:,}, because the set is small.")
+        recipe = replace(recipe, batch=batch)
+    epochs = float(math.ceil(recipe.least_steps / (images // recipe.batch)))
+    if epochs > recipe.epochs:
+        notes.append(f"Training takes {epochs:g} epochs, not {recipe.epochs:g}, because the set is small.")
+        recipe = replace(recipe, epochs=epochs, whiten_epochs=recipe.whiten_epochs * epochs / recipe.epochs)
+    if grey_safe and recipe.norm_eps < 1e-4:
+        notes.append(f"The norms' eps is 1e-4, not {recipe.norm_eps:g}, with which grey images do not train.")
+        recipe = replace(recipe, norm_eps=1e-4)
+    return recipe, notes
