@@ -25,8 +25,11 @@ if TYPE_CHECKING:
     from actlab.activations import sign_square as sign_square
     from actlab.activations import smelu as smelu
     from actlab.errors import UsageError as UsageError
+    from actlab.lab.comparison import compare as compare
+    from actlab.lab.published import reproduce as reproduce
     from actlab.results import Result as Result
     from actlab.results import judge as judge
+    from actlab.tasks.vision.saved import load as load
     from actlab.tools.swap import swap as swap
     from actlab.tools.swap_result import SwapWarning as SwapWarning
 
@@ -53,6 +56,9 @@ _EXPORTS = {
     "UsageError": "errors",
     "swap": "tools.swap",
     "SwapWarning": "tools.swap_result",
+    "compare": "lab.comparison",
+    "reproduce": "lab.published",
+    "load": "tasks.vision.saved",
     "judge": "results",
     "Result": "results",
 }

@@ -1,0 +1,84 @@
+"""Arms: `ACTIVATION[:option,...]`, where the activation is a name or `file.py:function`."""
+
+import math
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from actlab.activations import Activation, resolve
+from actlab.errors import UsageError, unknown
+from actlab.tasks.base import Option
+
+# A file's name ends at ".py:", so the colon of a Windows drive is not taken for a separator.
+_ARM = re.compile(r"(?P<activation>.+?\.py:[^:]*|.+\.py|[^:]*)(?::(?P<options>.*))?", re.DOTALL)
+_EXAMPLE = "An arm looks like gelu, relu2:skip,alternate, gelu:lr=0.2 or file.py:function:skip."
+
+
+@dataclass(frozen=True)
+class Arm:
+    name: str
+    activation: Activation
+    options: dict[str, Option]
+
+
+def split_arm(text: str) -> tuple[str, str, dict[str, Option]]:
+    """The arm's name without stray spaces, the name of its activation, and its options."""
+    match = _ARM.fullmatch(text.strip())
+    assert match, "the last alternative matches any text"
+    activation = match["activation"].strip()
+    if not activation:
+        raise UsageError(f"Arm {text!r} names no activation. {_EXAMPLE}")
+    if match["options"] is None:
+        return activation, activation, {}
+    options: dict[str, Option] = {}
+    written = []
+    for item in match["options"].split(","):
+        key, equals, value = (part.strip() for part in item.partition("="))
+        if not key.isidentifier() or (equals and not value):
+            problem = f"cannot read the option {item.strip()!r}" if item.strip() else "an option is empty"
+            raise UsageError(f"Arm {text!r}: {problem}. {_EXAMPLE}")
+        if key in options:
+            raise UsageError(f"Arm {text!r} sets {key!r} twice. Keep one.")
+        options[key] = parsed = _value(value) if equals else True
+        if isinstance(parsed, float) and not math.isfinite(parsed):
+            raise UsageError(f"Arm {text!r}: {key} must be a finite number, not {value}.")
+        written.append(key + equals + value)
+    return f"{activation}:{','.join(written)}", activation, options
+
+
+def _value(text: str) -> Option:
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(text)  # type: ignore[return-value]
+    return text
+
+
+def parse_arms(texts: Iterable[str]) -> list[Arm]:
+    arms: list[Arm] = []
+    seen: dict[str, str] = {}
+    for text in texts:
+        if not isinstance(text, str):
+            text = resolve(text).name  # a function that @actlab.activation has registered
+        name, activation, options = split_arm(text)
+        if "," in activation and ".py" not in activation:
+            raise UsageError(f"Arm {text!r}: put spaces between arms, and a colon before options. {_EXAMPLE}")
+        identity = repr((activation, sorted(options.items())))
+        if identity in seen:
+            raise UsageError(f"Arms {seen[identity]!r} and {name!r} are the same. Keep one.")
+        seen[identity] = name
+        arms.append(Arm(name, resolve(activation), options))
+    if not arms:
+        raise UsageError(f"Name at least one arm. {_EXAMPLE}")
+    return arms
+
+
+def find_arm(text: str, arms: list[Arm]) -> str:
+    """The name of the arm that `text` means, whatever the order of its options."""
+    name, activation, options = split_arm(text)
+    for arm in arms:
+        if split_arm(arm.name)[1:] == (activation, options):
+            return arm.name
+    raise unknown("baseline", name, [arm.name for arm in arms])

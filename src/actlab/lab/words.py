@@ -1,0 +1,19 @@
+"""Numbers and names as they appear in messages and file names."""
+
+import re
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+    minutes = round(seconds / 60)
+    return f"{minutes} min" if minutes < 90 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def slug(text: str) -> str:
+    """Text as part of a file name that every system accepts."""
+    return re.sub(r"[^A-Za-z0-9_]+", "-", text)[-48:].strip("-") or "run"
