@@ -34,11 +34,11 @@ class Axis:
     @classmethod
     def around(cls, values: Iterable[float]) -> "Axis":
         """An axis that holds `values` with a little room; logarithmic if they span over two decades."""
-        values = list(values)
-        low, high = min(values), max(values)
+        clipped = np.clip(list(values), -1e300, 1e300)
+        low, high = float(clipped.min()), float(clipped.max())
         if log := 0 < 100 * low < high:
             low, high = math.log10(low), math.log10(high)
-        room = max(0.05 * high - 0.05 * low, 1e-6 * abs(high)) if high > low else 0.01 * abs(high) or 1.0
+        room = max(0.05 * (high - low), 1e-6 * abs(high), 1e-300) if high > low else 0.01 * abs(high) + 1e-9
         return cls(low - room, high + room, log)
 
     def at(self, value: Any) -> Any:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from statistics import median
+from statistics import mean, median
 from typing import Any
 
 from actlab.results import stats
@@ -63,7 +63,7 @@ class Row:
 
     @cached_property
     def mean(self) -> float | None:
-        return math.fsum(self.values) / len(self.values) if self.values else None
+        return mean(self.values) if self.values else None
 
     @cached_property
     def variance(self) -> float | None:

@@ -3,6 +3,7 @@
 `level`, `half_width` and `power` take arrays as well as numbers, so a simulation runs this very code.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterable
 from typing import Any
 
@@ -18,27 +19,29 @@ MOST_SEEDS = 10_000
 Numbers = Any  # a number, or a NumPy array of them
 
 
-def level(seeds: Numbers, family: int) -> Numbers:
-    """The two-sided p-value that decides one of `family` comparisons, at this many seeds an arm.
+def level(n_a: Numbers, n_b: Numbers, family: int) -> Numbers:
+    """The two-sided p-value that decides one of `family` comparisons, with these counts of runs.
 
     Half of a comparison's share of ALPHA buys Robbins's normal-mixture boundary, which holds at every
     count at once. Alone it would leave three seeds unable to decide anything, so the first few counts,
     where most studies stop, get more. benchmarks/verdicts.py checks the sum.
     """
-    share = ALPHA / family
+    share, seeds = ALPHA / family, (n_a + n_b) / 2
     boundary = np.sqrt((1 + 1 / seeds) * (np.log1p(seeds) - 2 * np.log(share / 2)))
     early = 0.3 * share / np.maximum(seeds - 2, 1) ** 2
-    return np.where(seeds < 3, 0.02 * share, 2 * ndtr(-boundary) + early)
+    # Two runs say almost nothing about a spread, so little is spent on them.
+    return (2 * ndtr(-boundary) + early) / np.where(np.minimum(n_a, n_b) < 3, 16, 1)
 
 
 def half_width(var_a: Numbers, n_a: Numbers, var_b: Numbers, n_b: Numbers, family: int) -> Numbers:
     """Half the corrected interval for a difference of two means, from sample variances and counts."""
     error, welch = _welch(var_a, n_a, var_b, n_b)
     # At three seeds and a level this small, Welch's degrees of freedom are too many when spreads differ,
-    # and the always-safe min(n) - 1 too few to decide much. Halfway between keeps the level.
+    # and the always-safe min(n) - 1 too few to decide much. Halfway between keeps the level for up to ten
+    # arms; the still smaller levels of a larger table must stay nearer the safe end.
     fewest = np.minimum(n_a, n_b) - 1
-    freedom = np.minimum((welch + fewest) / 2, 2 * fewest)
-    return -stdtrit(freedom, level((n_a + n_b) / 2, family) / 2) * error
+    freedom = fewest + min(0.5, 1.5 / family**0.5) * np.minimum(welch - fewest, 2 * fewest)
+    return -stdtrit(freedom, level(n_a, n_b, family) / 2) * error
 
 
 def power(
@@ -63,13 +66,9 @@ def seeds_needed(
     difference: float, var_a: float, var_b: float, have: int, family: int, margin: float | None
 ) -> int | None:
     """The fewest seeds an arm, above `have`, that give POWER. None if MOST_SEEDS are too few."""
-    if var_a + var_b > 0:
-        for start, stop in ((3, 100), (100, 1000), (1000, MOST_SEEDS + 1)):
-            seeds = np.arange(max(start, have + 1), stop)
-            enough = seeds[power(difference, var_a, var_b, seeds, family, margin) >= POWER]
-            if enough.size:
-                return int(enough[0])
-    return None
+    counts = range(max(3, have + 1), MOST_SEEDS + 1)
+    index = bisect_left(counts, POWER, key=lambda n: power(difference, var_a, var_b, n, family, margin))
+    return counts[index] if index < len(counts) else None
 
 
 def mean_half_width(var: float, n: int) -> float:
@@ -89,7 +88,8 @@ def variance(scores: Numbers, step: float) -> float:
 def smallest_step(scores: Iterable[float]) -> float:
     """The smallest gap between two scores that is more than rounding error, or 0 if there is none."""
     values = np.unique(list(scores))
-    gaps = np.diff(values)
+    with np.errstate(over="ignore"):
+        gaps = np.diff(values)
     gaps = gaps[gaps > 1e-12 * np.abs(values[1:])]
     return float(gaps.min()) if gaps.size else 0.0
 

@@ -2,8 +2,10 @@
 
 import io
 import re
+from collections.abc import Sequence
 
 from rich.box import Box
+from rich.cells import cell_len
 from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
 from rich.table import Table
@@ -20,19 +22,21 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 def renderable(result: Result) -> Group:
     head = [_text(result.study.title, "bold"), _text(words.context(result.setup))]
+    head += [_text(note) for note in result.setup.get("notes", ())]
     head += [_text(note, "bold yellow") for note in result.study.notes]
     findings: list[RenderableType] = []
     last = None
     for arm, sentence in words.findings(result):
         findings += [_text(arm, "bold")] * (arm != last) + [Padding.indent(_text(sentence), 2)]
         last = arm
-    blocks = [
+    blocks: list[Sequence[RenderableType]] = [
         [line for line in head if line],
         *(_table(table) for table in words.tables(result)),
         findings,
         [_text(sentence, "dim") for sentence in words.footnotes(result)],
     ]
-    return Group(*[part for block in blocks if block for part in (Text(), *block)][1:])
+    spaced = [part for block in blocks if block for part in (Text(), *block)]
+    return Group(*spaced[1:])
 
 
 def plain_text(result: Result) -> str:
@@ -45,6 +49,8 @@ def _table(table: words.Table) -> list[RenderableType]:
     grid = Table(box=_RULE, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
     for name, kind in zip(table.header, table.kinds, strict=True):
         grid.add_column(_text(name), justify="right" if kind == "number" else "left", overflow="fold")
+    # Other columns wrap first, so that a name of ordinary length stays whole.
+    grid.columns[0].no_wrap = all(cell_len(row[0]) <= 36 for row in table.rows)
     for row in table.rows:
         cells = zip(row, table.kinds, strict=True)
         grid.add_row(*(_text(cell, _COLOURS[cell] if kind == "verdict" else "") for cell, kind in cells))

@@ -1,5 +1,6 @@
 """From two rows to a verdict."""
 
+import sys
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -69,7 +70,7 @@ def _diverges_decisively(row: Row, other: Row, family: int) -> bool:
         return False
     if not row.finished and not other.diverged:
         return True
-    level = stats.level((row.runs + other.runs) / 2, family)
+    level = stats.level(row.runs, other.runs, family)
     return bool(stats.fisher(row.diverged, row.runs, other.diverged, other.runs) < level / 2)
 
 
@@ -90,7 +91,7 @@ def _what_is_needed(found: Comparison, arm: Row, base: Row, study: Study, family
         return replace(found, reason="needs 2 or more further seeds")
     if found.difference is None or arm.variance is None or base.variance is None:
         return replace(found, reason="scores too large to compare")
-    if arm.variance + base.variance == 0:
+    if arm.variance + base.variance < sys.float_info.min:
         return replace(found, reason="all scores are equal")
     needed = stats.seeds_needed(found.difference, arm.variance, base.variance, have, family, study.margin)
     if needed is None:

@@ -169,8 +169,7 @@ def findings(result: Result) -> Iterator[tuple[str, str]]:
 def footnotes(result: Result) -> Iterator[str]:
     """How to read the tables."""
     study = result.study
-    yield from result.setup.get("notes", ())
-    if len({tuple(row.hardware) for row in result.arms if row.records}) > 1:
+    if len({tuple(row.hardware) for row in result.arms if row.hardware}) > 1:
         yield "The arms ran on different hardware, so their times do not compare."
     if len(set(result.search.values())) > 1:
         yield "The arms' searches are not of equal size yet, so the tuning is not a fair one."
