@@ -99,7 +99,7 @@ def _download(name: str, work: Path) -> Path:
                 pooch.retrieve(file.url, file.checksum, file_name, folder, downloader=downloader)
             return folder if len(files) > 1 else folder / names[0]
         except requests.HTTPError as error:
-            reason = f"HTTP status {error.response.status_code}"
+            reason = str(error).split(" for url")[0]
         except requests.exceptions.SSLError:
             reason = "its certificate is not trusted"
         except requests.exceptions.ChunkedEncodingError:

@@ -18,7 +18,8 @@ def read_folders(root: Folder) -> Found:
         return sorted(Path(path).relative_to(root.path).as_posix() for path in paths)
 
     holders = _part_folders(_unwrapped(root))
-    parts, used, notes = {}, set(), []
+    parts, notes = {}, []
+    used: set[str] = set()
     for role, holder in holders.items():
         title = f"{holder.name}/"
         classes = _class_folders(holder)
