@@ -32,8 +32,9 @@ def stacked_squares(model: nn.Module, calls: dict[str, int]) -> str | None:
     if not twice and not pairs:
         return None
     split = " (first give each call of a site its own attribute)" if twice else ""
+    where = some([f"{name} is called more than once" for name in twice] + pairs, 2)
     return (
-        f"Squares stack inside one block ({some([f'{name} is called more than once' for name in twice] + pairs, 2)}), "
+        f"Squares stack inside one block ({where}), "
         "which usually diverges. Instead, swap one site in each block, with include= or alternate=True"
         f"{split}, or use 'smelu', which grows like a straight line."
     )
@@ -56,7 +57,8 @@ def looks_trained(model: nn.Module) -> bool:
         if vars(module).get("name_or_path"):
             return True
         gain = module._parameters.get("weight")
-        if "Norm" in type(module).__name__ and type(gain) is nn.Parameter and not gain.is_meta:
-            if bool((gain != gain.flatten()[0]).any()):
-                return True
+        if "Norm" not in type(module).__name__ or type(gain) is not nn.Parameter or gain.is_meta:
+            continue
+        if gain.dim() == 1 and bool((gain != gain[:1]).any()):
+            return True
     return False

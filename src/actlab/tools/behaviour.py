@@ -1,4 +1,4 @@
-"""Recognising an activation by what it does to numbers, so that no list of other libraries' classes is kept."""
+"""Recognising an activation by what it does to numbers, not from a list of other libraries' classes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -63,7 +63,7 @@ def _could_be_elementwise(module: nn.Module) -> bool:
 
 
 def curve(candidate: Callable[..., Any]) -> Curve | None:
-    """The function's values at fixed points, if it is elementwise and the same in training as in evaluation."""
+    """Its values at fixed points, if it is elementwise and the same in training as in evaluation."""
     holder = candidate if isinstance(candidate, nn.Module) else nn.Module()
     x = torch.tensor(_POINTS, dtype=torch.float32, device="cpu")
     order = torch.arange(len(x), device="cpu") * 7 % len(x)

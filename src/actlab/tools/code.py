@@ -6,16 +6,18 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import pairwise
 from types import CodeType, FunctionType
 
 from torch import nn
 
 ACTIVATION_NAME = re.compile(
-    r"([a-z]+_)?((p|r|g|s|c|xi)?elu[26]?|[pr]?relu[26]?|silu|(hard)?swish|mish)(_[a-z]*)?"
+    r"(?i)([a-z]+_|leaky)?(([gsc]|xi|[pr]?r)?elu[26]?|smelu|silu|(hard)?swish|mish|sign_square)(_[a-z]*)?"
 )
 """Matches `relu`, `leaky_relu_`, `gelu_new` and so on. Sigmoid, tanh and softmax are left out on purpose."""
 
 _LOOKUPS = ("ACT2FN", "get_activation")
+_ALL_CHILDREN = {"children", "named_children", "modules", "named_modules", "_modules", "get_submodule"}
 
 
 @dataclass
@@ -28,13 +30,22 @@ class Mentions:
     """Attributes called as a statement, with the result thrown away."""
     functions: Counter[str] = field(default_factory=Counter)
     """Activations reached in some other way than through `self`, such as `F.relu`."""
+    names: set[str] = field(default_factory=set)
+    """Every name that follows a dot."""
+    indirect: bool = False
+    """Whether it may reach its children without naming them, as a Sequential does."""
+
+
+def mentions(module: nn.Module) -> Mentions:
+    """Covers `forward` and the methods and helper functions that it names, in turn."""
+    return _read(type(module))  # type: ignore[arg-type]
 
 
 @lru_cache(maxsize=1024)
-def mentions(kind: type[nn.Module]) -> Mentions:
-    """Covers `forward` and the methods and helper functions that it names, in turn."""
+def _read(kind: type[nn.Module]) -> Mentions:
     found = Mentions()
     todo, seen = _methods(kind, "forward")[:1], set()
+    found.indirect = not todo
     while todo:
         function = todo.pop()
         if function in seen:
@@ -43,6 +54,8 @@ def mentions(kind: type[nn.Module]) -> Mentions:
         is_method = function in _methods(kind, function.__name__)
         this = function.__code__.co_varnames[0] if is_method and function.__code__.co_argcount else None
         for (base, *names), discarded in _chains(function.__code__):
+            found.names.update(names)
+            found.indirect |= (base == this and not names) or bool(_ALL_CHILDREN.intersection(names))
             if base == this and names:
                 found.attributes[names[0]] += len(names) == 1
                 found.methods.setdefault(function.__name__, set()).add(names[0])
@@ -73,12 +86,12 @@ def _methods(kind: type[nn.Module], name: str) -> list[FunctionType]:
 
 
 def _chains(code: CodeType) -> list[tuple[list[str], bool]]:
-    """Every dotted name in the code (`""` stands for an expression), and whether a statement just calls it."""
+    """Every dotted name (`""` stands for an expression), and whether a statement only calls it."""
     chains: list[tuple[list[str], bool]] = []
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     dropped = {
         (call.positions.lineno, call.positions.col_offset)
-        for call, after in zip(steps, steps[1:], strict=False)  # noqa: RUF007
+        for call, after in pairwise(steps)
         if call.opname.startswith("CALL") and after.opname == "POP_TOP" and call.positions
     }
     chain = None

@@ -26,7 +26,7 @@ class Step:
 
     name: str
     scope: nn.Module | None
-    """The layer called, or for a function the module whose `forward` called it."""
+    """The layer called; for a function, the module that called it; for a weight read directly, its layer."""
     inputs: list["Step"]
     is_layer: bool = False
     site: Site | None = None
@@ -60,7 +60,8 @@ def _is_layer(module: nn.Module) -> bool:
     if isinstance(module, _Mark) or hasattr(module, "parametrizations"):
         return True
     is_stock = type(module).__module__.startswith("torch.nn.")
-    return not module._modules and (is_stock or bool(module._parameters or module._buffers))
+    has_state = bool(module._parameters or module._buffers)
+    return not module._modules and (is_stock or (has_state and not mentions(module).functions))
 
 
 def _layer_step(module: nn.Module, inputs: list[Step]) -> Step:
@@ -80,7 +81,7 @@ def trace(model: nn.Module, sites: list[Site]) -> list[Step]:
         with suppress(Exception):  # Branching on data, most often.
             return steps.extend(_trace_method(module, "forward"))
         marks = {name for name, child in module._modules.items() if isinstance(child, _Mark)}
-        methods = [name for name, reads in mentions(type(module)).methods.items() if reads & marks]
+        methods = [name for name, reads in mentions(module).methods.items() if reads & marks]
         with suppress(Exception):
             steps.extend([step for name in methods for step in _trace_method(module, name)])
         for child in module.children():
@@ -117,9 +118,9 @@ def _trace_method(module: nn.Module, name: str) -> list[Step]:
             steps[node] = _layer_step(root.get_submodule(node.target), inputs)
         elif node.op == "output":
             steps[node] = Step("output", None, inputs)
-        elif node.op in ("placeholder", "get_attr") or any(
-            n.op == "placeholder" for n in node.all_input_nodes
-        ):
+        elif node.op == "get_attr":
+            steps[node] = Step("input", root.get_submodule(node.target.rpartition(".")[0]), [])
+        elif node.op == "placeholder" or any(n.op == "placeholder" for n in node.all_input_nodes):
             steps[node] = Step("input", None, [])
         elif (node.args[1] if function == "getattr" else function) not in _BLIND_TO_WIDTH:
             path = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from actlab.tools.behaviour import HIDDEN, curve, role, same_curve
-from actlab.tools.sites import survey
+from actlab.tools.sites import Site, survey
 
 _MOST_EDITS_TRIED = 16
 
@@ -24,7 +24,7 @@ Field = tuple[str, ...]
 
 
 def models_around(model: nn.Module, owners: set[nn.Module]) -> list[nn.Module]:
-    """The outermost Hugging Face models that hold any of `owners`, also when `model` is only a part of one."""
+    """The outermost Hugging Face models that hold any of `owners`, even if `model` is a part of one."""
     library = sys.modules.get("transformers.modeling_utils")
     if library is None:
         return []
@@ -39,7 +39,7 @@ def models_around(model: nn.Module, owners: set[nn.Module]) -> list[nn.Module]:
 
 
 def follow(model: Any, activation: nn.Module) -> list[str] | None:
-    """Bring the config in line with the model and name the fields changed, or change nothing and return None."""
+    """Make the config describe the model and name the fields changed, or change nothing and return None."""
     from transformers.activations import ACT2FN
 
     if list(activation.parameters()):
@@ -93,11 +93,18 @@ def _rebuilds(model: Any, saved: dict[str, Any], edits: dict[Field, str]) -> boo
             rebuilt = type(model)(type(model.config).from_dict(saved))
     except Exception:  # The config refuses the name, or the class takes more than a config.
         return False
-    ours, theirs = ({site.name: site.activation for site in survey(m).sites} for m in (model, rebuilt))
+    ours, theirs = ({site.name: site for site in survey(m).sites} for m in (model, rebuilt))
     return ours.keys() == theirs.keys() and all(_alike(ours[name], theirs[name]) for name in ours)
 
 
-def _alike(a: Any, b: Any) -> bool:
+def _alike(ours: Site, theirs: Site) -> bool:
+    # A module that also keeps the activation's name may hand that to a kernel, and bypass the site.
+    names = {
+        key: value for key, value in vars(theirs.owner).items() if isinstance(value, str) and "act" in key
+    }
+    if any(getattr(ours.owner, key, None) != value for key, value in names.items()):
+        return False
+    a, b = ours.activation, theirs.activation
     return same_curve(curve(a), curve(b)) or (type(a) is type(b) and (curve(a) is None or bool(_state(a))))
 
 

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import cast
 
 import torch
 from torch import nn
@@ -49,7 +50,7 @@ def is_dense(layer: nn.Module | None) -> bool:
 
 
 def unit_dim(layer: nn.Module) -> int:
-    """The axis of a layer's output that holds its units, counted from the end so that it needs no batch axis."""
+    """The axis of a layer's output that holds its units, from the end, since a batch axis is optional."""
     return -1 - len(layer.kernel_size) if isinstance(layer, _CONVOLUTIONS) else -1
 
 
@@ -66,7 +67,7 @@ def _weight_axis(layer: nn.Module) -> int:
 
 
 def width_of(layer: nn.Module) -> int:
-    return layer.weight.shape[_weight_axis(layer)]  # type: ignore[index]
+    return cast(torch.Tensor, layer.weight).shape[_weight_axis(layer)]
 
 
 def layer_before(call: Step) -> nn.Module | None:
@@ -92,6 +93,9 @@ class Planner:
         self.holders = Counter(id(p) for module in model.modules() for p in module._parameters.values())
         self.parents = Counter(child for module in model.modules() for child in module.children())
         self.runs = Counter(step.scope for step in steps if step.is_layer)
+        self.borrowed = {
+            s.scope for s in steps if s.name == "input" and any(u.name != "getattr" for u in s.users)
+        }
 
     def feed(self, site: Site, halving: bool) -> Feed:
         calls = [step for step in self.steps if step.site is site]
@@ -110,7 +114,8 @@ class Planner:
         for layer in [*feed.layers, *feed.norms]:
             if self.runs[layer] > uses[layer] or self.parents[layer] > 1:
                 raise UnsafeError(f"{self.names[layer]} is also used elsewhere")
-            if any(self.holders[id(p)] > 1 for p in layer.parameters()):
+            borrowed = layer in feed.layers and layer in self.borrowed
+            if borrowed or any(self.holders[id(p)] > 1 for p in layer.parameters()):
                 raise UnsafeError(f"{self.names[layer]} shares its weights with another layer")
         for norm in feed.norms:
             self._check_norm(norm, feed.width, halving, has_example=calls[0].shape is not None)
@@ -124,7 +129,7 @@ class Planner:
                 raise UnclearError("its input does not come from a layer that could be found")
             if other := next((other for other in step.users if other is not user), None):
                 error = UnclearError if other.name in ("getattr", "size") else UnsafeError
-                raise error(f"the output of {where} is also used elsewhere")
+                raise error(f"the output of {where!r} is also used elsewhere")
             passed.append(step)
             if layer is not None and step.is_layer and is_weighted(layer):
                 self._check_layer(layer)

@@ -93,7 +93,8 @@ def survey(model: nn.Module) -> Survey:
 
 def _callables(owner: nn.Module) -> Iterator[tuple[str, Callable[..., Any]]]:
     # An entry in `vars` hides a submodule of the same name: a copied nn.TransformerDecoderLayer has both.
-    for attribute, value in (owner._modules | vars(owner)).items():
+    held: dict[str, Any] = owner._modules | vars(owner)
+    for attribute, value in held.items():
         if isinstance(value, nn.Module):
             if attribute in owner._modules:
                 yield attribute, value
@@ -109,7 +110,7 @@ def _is_function(value: object) -> bool:
 
 def _calls(path: str, owner: nn.Module) -> Iterator[Call]:
     if not type(owner).__module__.startswith("actlab.activations"):
-        for function in mentions(type(owner)).functions:
+        for function in mentions(owner).functions:
             yield Call(path, owner, function, "forward calls it as a function; hold it in an attribute")
     for attribute, value in vars(owner).items():
         if type(value) in (list, tuple, dict) and not attribute.startswith("_"):
@@ -147,7 +148,7 @@ def listed(patterns: Patterns) -> list[str]:
 
 
 def matching(patterns: list[str], names: list[str]) -> set[str]:
-    """The names that a shell-style pattern matches, whole or by a run of dotted parts. A misspelling is an error."""
+    """The names that shell-style patterns match, whole or by dotted parts. A misspelling is an error."""
     matched: set[str] = set()
     for pattern in patterns:
         hits = {name for name in names if fnmatchcase(f".{name}.", f"*.{pattern}.*")}

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from actlab.activations import Activation, resolve
+from actlab.activations import Activation, ActivationModule, resolve
 from actlab.errors import UsageError
 from actlab.tools import advice, flow, huggingface
 from actlab.tools.behaviour import HIDDEN, curve, same_curve
@@ -22,7 +22,7 @@ from actlab.tools.resize import (
 )
 from actlab.tools.sites import Patterns, Site, Survey, label, listed, matching, some, survey
 from actlab.tools.state import check_model, checkpoint
-from actlab.tools.swap_result import Skipped, Swapped, SwapResult, SwapWarning, rows
+from actlab.tools.swap_result import ResizeError, Skipped, Swapped, SwapResult, SwapWarning, rows
 
 
 def swap(
@@ -57,7 +57,7 @@ def swap(
     for site in chosen:
         resized = [*feeds[site].layers, *feeds[site].norms] if site in feeds else []
         entry = Swapped(
-            site.name, label(site.activation), _calls(site, steps), tuple(names[m] for m in resized)
+            site.name, label(site.activation), _calls(model, site, steps), tuple(names[m] for m in resized)
         )
         result.swapped.append(entry)
 
@@ -93,7 +93,7 @@ def _choose(
             reason = site.role
         elif site.name in excluded or site.name not in included:
             reason = "excluded" if site.name in excluded else "not included"
-        elif site.attribute in mentions(type(site.owner)).discarded:
+        elif site.attribute in mentions(site.owner).discarded:
             reason = "forward relies on it working in place; assign its result"
         elif alternate and (turn := turn + 1) % 2 == 0:
             reason = "alternate skips it"
@@ -132,34 +132,41 @@ def _plan(planner: Planner, chosen: list[Site], new: Activation, has_example: bo
     also = f" Nor can it at {some([other for other, _ in others])}." if others else ""
     unclear = not has_example and any(isinstance(error, UnclearError) for error in failures.values())
     fix = "Pass example_input= so that swap can follow the data, or leave" if unclear else "Leave"
-    raise UsageError(
+    raise ResizeError(
         f"{new.name} has to {verb} the layer before each site, and cannot at {name!r}: {reason}.{also} "
-        f"{fix} such sites out with exclude=. The model is unchanged."
+        f"{fix} such sites out with exclude=. The model is unchanged.",
+        list(failures),
     )
 
 
-def _calls(site: Site, steps: list[flow.Step] | None) -> int:
+def _calls(model: nn.Module, site: Site, steps: list[flow.Step] | None) -> int:
     if steps is not None:
         return sum(step.site is site for step in steps)
-    return max(mentions(type(site.owner)).attributes[site.attribute], 1)
+    own = mentions(site.owner)
+    named = any(site.attribute in mentions(module).names for module in _outwards(model, site))
+    return max(own.attributes[site.attribute], int(named or own.indirect))
 
 
-def _build(new: Activation, site: Site, steps: list[flow.Step], result: SwapResult) -> nn.Module:
+def _outwards(model: nn.Module, site: Site) -> list[nn.Module]:
+    """The site's owner, then each module around that."""
+    path = site.name.split(".")
+    return [model.get_submodule(".".join(path[:depth])) for depth in reversed(range(len(path)))]
+
+
+def _build(new: Activation, site: Site, steps: list[flow.Step], result: SwapResult) -> ActivationModule:
     layers = [layer_before(step) for step in steps if step.site is site]
     units = {(unit_dim(layer), width_of(layer)) if layer else None for layer in layers}
     if len(units) == 1 and (found := units.pop()):
         return new(found[0], channels=found[1])
     if new.per_channel:
-        result.notes.append(f"The channels at {site.name} share their parameters: it has no one known width.")
+        result.notes.append(f"The channels at {site.name} share parameters: it has no one known width.")
     return new(site.dim)
 
 
-def _install(model: nn.Module, site: Site, module: nn.Module) -> None:
-    path = site.name.split(".")
-    outwards = (model.get_submodule(".".join(path[:depth])) for depth in range(len(path) - 1, -1, -1))
-    weights = (p for around in outwards for p in around.parameters() if p.is_floating_point())
+def _install(model: nn.Module, site: Site, module: ActivationModule) -> None:
+    weights = (p for around in _outwards(model, site) for p in around.parameters() if p.is_floating_point())
     if module.state_dict() and (nearest := next(weights, None)) is not None:
-        module.to(nearest.device, nearest.dtype)
+        module.to(nearest.device, nearest.dtype).reset_parameters()
     vars(site.owner).pop(site.attribute, None)
     setattr(site.owner, site.attribute, module.train(site.owner.training))
     if isinstance(site.owner, nn.TransformerDecoderLayer):
@@ -196,6 +203,8 @@ def _advise(
     module = getattr(chosen[0].owner, chosen[0].attribute)
     if stacked := advice.stacked_squares(model, {entry.name: entry.calls for entry in result.swapped}):
         result.warnings.append(stacked)
+    if idle := [entry.name for entry in result.swapped if not entry.calls]:
+        result.warnings.append(f"No call of {some(idle)} was found, so swapping there may have no effect.")
     if new_parameters:
         result.warnings.append("The model has new parameters. Rebuild the optimiser, or they will not train.")
 
@@ -204,7 +213,7 @@ def _advise(
     if not all(same_curve(wanted, curve(site.activation)) for site in chosen):
         if any(advice.looks_trained(each) for each in (model, *around)):
             result.warnings.append(
-                "These weights are pretrained with another activation. Train the model again."
+                "The weights are pretrained for another activation, so the model needs training again."
             )
         else:
             result.notes.append("If the weights were already trained, the model needs training again.")

@@ -1,8 +1,20 @@
 """What a swap reports."""
 
 import re
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
+
+from actlab.errors import UsageError
+
+
+class ResizeError(UsageError):
+    """A concat activation does not fit. `sites` names every place where it does not, ready for `exclude=`."""
+
+    def __init__(self, message: str, sites: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.sites = list(sites)
 
 
 class SwapWarning(UserWarning):
@@ -59,12 +71,12 @@ class SwapResult:
 
 def rows(entries: list[Swapped] | list[Skipped]) -> list[str]:
     """One line an entry. More than four that differ only in their indices share a line."""
-    groups: dict[tuple[str, ...], list[tuple[str, str]]] = {}
-    for entry in entries:
-        key = tuple(re.sub(r"(?<=\.)\d+(?=\.)", "*", text) for text in (entry.name, entry.detail))
-        groups.setdefault(key, []).append((entry.name, entry.detail))
-    table: list[tuple[str, str]] = []
-    for (name, detail), group in groups.items():
-        table += [(f"{name} ({len(group)} sites)", detail)] if len(group) > 4 else group
+    exact = [(entry.name, entry.detail) for entry in entries]
+    general = [tuple(re.sub(r"(?<=\.)\d+(?=\.)", "*", text) for text in row) for row in exact]
+    sizes = Counter(general)
+    table = dict.fromkeys(
+        (f"{key[0]} ({sizes[key]} sites)", key[1]) if sizes[key] > 4 else row
+        for row, key in zip(exact, general, strict=True)
+    )
     width = max((len(name) for name, _ in table), default=0)
     return [f"  {name:<{width}}  {detail}" for name, detail in table]
