@@ -95,11 +95,31 @@ def trace(model: nn.Module, sites: list[Site]) -> list[Step]:
 
 
 class _Tracer(fx.Tracer):
+    """Gives one fixed answer to every question about a dtype or a device, and notes that it was asked."""
+
+    def __init__(self, answer: bool) -> None:
+        super().__init__(autowrap_modules=())  # type: ignore[arg-type]
+        self.answer, self.asked = answer, False
+
+    def to_bool(self, obj: fx.Proxy) -> bool:
+        operands = [obj.node] if obj.node.target is getattr else obj.node.all_input_nodes
+        if not all(
+            node.target is getattr and node.args[1] in ("dtype", "device", "is_cuda") for node in operands
+        ):
+            return super().to_bool(obj)
+        self.asked = True
+        return self.answer
+
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return _is_layer(m) or isinstance(m, nn.MultiheadAttention)
 
 
 def _trace_method(module: nn.Module, name: str) -> list[Step]:
+    steps = _trace_branch(module, name, tracer := _Tracer(False))
+    return steps + (_trace_branch(module, name, _Tracer(True)) if tracer.asked else [])
+
+
+def _trace_branch(module: nn.Module, name: str, tracer: _Tracer) -> list[Step]:
     method = getattr(module, name)
     parameters = inspect.signature(method).parameters.values()
     count = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
@@ -111,7 +131,7 @@ def _trace_method(module: nn.Module, name: str) -> list[Step]:
     root = Root()
     root.add_module("traced", module)
     steps: dict[fx.Node, Step] = {}
-    for node in _Tracer(autowrap_modules=()).trace(root).nodes:  # type: ignore[arg-type]
+    for node in tracer.trace(root).nodes:
         inputs = [steps[source] for source in node.all_input_nodes if source in steps]
         function = getattr(node.target, "__name__", node.target)
         if node.op == "call_module":

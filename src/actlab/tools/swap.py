@@ -192,7 +192,7 @@ def _check(model: nn.Module, chosen: list[Site], example: Any, before: list[flow
             raise ValueError("a shape has changed")
     except Exception as error:
         raise UsageError(
-            f"With {some([site.name for site in chosen])} swapped, the model fails on example_input: {error}\n"
+            f"With {some([s.name for s in chosen])} swapped, the model fails on example_input: {error}\n"
             "Leave the site at fault out with exclude=. The model is unchanged."
         ) from error
 
