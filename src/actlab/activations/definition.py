@@ -29,6 +29,10 @@ class Activation:
     per_channel: bool = False
     """Whether each channel learns its own values, where the number of channels is known."""
     builtin: bool = False
+    fuse_from: int = 1 << 15
+    """The number of elements from which a CPU kernel repays the cost of calling it from Python."""
+    native: bool = False
+    """Whether PyTorch has a fused kernel of its own, which is then the one used on a GPU."""
 
     @property
     def fingerprint(self) -> str:

@@ -1,8 +1,11 @@
 """The feed-forward block of a transformer."""
 
+import torch
 from torch import Tensor, nn
 
 from actlab.activations.definition import Activation
+from actlab.activations.eligible import ordinary
+from actlab.activations.modules import ActivationModule
 from actlab.activations.registry import resolve
 from actlab.errors import UsageError
 
@@ -11,7 +14,7 @@ class FeedForward(nn.Module):
     """`down(activation(up(x)))`, or with `gated=True`, `down(activation(gate(x)) * up(x))`.
 
     `hidden` is the width that `down` reads, by default four times `width`. The layer that feeds a concat
-    activation is half as wide.
+    activation is half as wide. Of the hidden tensors, the backward pass keeps the pre-activations alone.
     """
 
     def __init__(
@@ -25,7 +28,11 @@ class FeedForward(nn.Module):
     ) -> None:
         super().__init__()
         make = resolve(activation)
+        if isinstance(hidden, str):
+            raise UsageError(f"hidden must be a number. Did you mean activation={hidden!r}?")
         hidden = 4 * width if hidden is None else hidden
+        if width < 1 or hidden < 1:
+            raise UsageError(f"width and hidden must be at least 1, not {width} and {hidden}.")
         if hidden % make.expansion:
             raise UsageError(f"{make.name} doubles its input, so hidden must be even, not {hidden}.")
         narrow = hidden // make.expansion
@@ -35,6 +42,57 @@ class FeedForward(nn.Module):
         self.down = nn.Linear(hidden, width, bias)
 
     def forward(self, x: Tensor) -> Tensor:
+        inputs = [self.up(x)] if self.gate is None else [self.gate(x), self.up(x)]
+        fused = self._fused(inputs) if all(ordinary(each) for each in inputs) else None
+        if fused is not None:
+            return fused
         if self.gate is None:
-            return self.down(self.activation(self.up(x)))
-        return self.down(self.activation(self.gate(x)) * self.up(x))
+            return self.down(self.activation(inputs[0]))
+        gate, up = inputs
+        # A square can overflow fp16 although its product with `up` does not.
+        gate = gate.float() if gate.dtype == torch.float16 else gate
+        return self.down((self.activation(gate) * up).to(up.dtype))
+
+    def _fused(self, inputs: list[Tensor]) -> Tensor | None:
+        """The rest of the block in one step; None if that would skip anything that the modules do."""
+        from actlab.activations import fused
+
+        module, down, first = self.activation, self.down, inputs[0]
+        if not (
+            isinstance(module, ActivationModule)
+            and _unmodified(module, ActivationModule)
+            and _unmodified(down, nn.Linear)
+            and ordinary(down.weight)
+            and module.dim in (-1, first.dim() - 1)
+            and first.numel() > 0
+            and first.shape[-1] * module.activation.expansion == down.weight.shape[1]
+        ):
+            return None
+        hidden = (*first.shape[:-1], down.weight.shape[1])
+        if any(up.shape != hidden or up.dtype != first.dtype for up in inputs[1:]):
+            return None
+        weight: Tensor = down.weight
+        bias: Tensor | None = down.bias
+        device = first.device.type
+        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+            if first.dtype != torch.get_autocast_dtype(device):
+                return None
+            weight, bias = weight.to(first.dtype), None if bias is None else bias.to(first.dtype)
+        matrices = [each.reshape(-1, each.shape[-1]) for each in inputs]
+        values = [getattr(module, name) for name in module.activation.learn]
+        call = fused.call_for(module.activation, matrices[0], 1, values, gated=len(inputs) == 2)
+        if call is None:
+            return None
+        y = fused.ActivateAndProject.apply(call, weight, bias, *matrices, *values)
+        return y.view(*hidden[:-1], weight.shape[0])
+
+
+def _unmodified(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether calling `module` would run the `forward` of `kind` and nothing else."""
+    hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    return (
+        type(module).forward is kind.forward
+        and type(module).__call__ is nn.Module.__call__
+        and "forward" not in vars(module)
+        and not any(getattr(module, name) or getattr(nn.modules.module, f"_global{name}") for name in hooks)
+    )

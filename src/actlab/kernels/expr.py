@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -44,9 +45,12 @@ class Expr:
 
 
 _NODES: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()
+_TRACING = ContextVar("tracing", default=False)
 
 
 def _intern(op: str, args: tuple[Expr, ...] = (), label: str = "") -> Expr:
+    if _TRACING.get() and not torch.is_grad_enabled():
+        raise Untraceable("it sets its own gradient, with autograd.Function or no_grad")
     key = (op, label, *map(id, args))
     found = _NODES.get(key)
     return _NODES.setdefault(key, Expr(op, args, label)) if found is None else found
@@ -81,7 +85,9 @@ def where(condition: Any, input: Any, other: Any) -> Any:
 def _pow(x: Any, exponent: Any) -> Any:
     if isinstance(exponent, int | float) and exponent in (1, 2, 3, 4):
         return x if exponent == 1 else _pow(x, exponent - 1) * x
-    return node("pow", x, exponent)
+    if not isinstance(exponent, int | float) or abs(exponent) > 16 or 2 * exponent % 1:
+        raise Untraceable("it has an exponent that is not a small multiple of 1/2")
+    return node("pow", x, exponent) if exponent else number(1)
 
 
 def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
@@ -121,7 +127,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "pow": _pow,
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1 / x,
-    "rsqrt": lambda x: 1 / node("sqrt", x),
+    "rsqrt": lambda x: node("pow", x, -0.5),
     "clamp": _clamp,
     "clip": _clamp,
     "clamp_min": lambda x, min: _clamp(x, min=min),
@@ -177,12 +183,16 @@ setattr(Expr, "where", lambda x, condition, other: where(condition, x, other))  
 def trace(formula: Callable[..., Any], parameters: Sequence[str] = ()) -> Expr:
     """The graph of `formula(x, **parameters)`, over the symbols x, p0, p1 and so on."""
     symbols = {name: symbol(f"p{index}") for index, name in enumerate(parameters)}
+    token = _TRACING.set(True)
     try:
-        return number(formula(symbol("x"), **symbols))
+        with torch.enable_grad():
+            return number(formula(symbol("x"), **symbols))
     except Untraceable:
         raise
     except Exception as error:
         raise Untraceable(f"it is not a plain elementwise expression ({error})") from error
+    finally:
+        _TRACING.reset(token)
 
 
 def ordered(roots: Iterable[Expr]) -> list[Expr]:

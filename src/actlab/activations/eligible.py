@@ -1,0 +1,32 @@
+"""When a kernel may stand in for PyTorch's own operations."""
+
+import os
+import sys
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+ENABLED = os.environ.get("ACTLAB_KERNELS") != "0"
+
+
+def ordinary(x: Tensor) -> bool:
+    """Whether `x` is just numbers in memory, and nothing is compiling, tracing or transforming this call."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(x) in (Tensor, nn.Parameter)
+        and not torch._C._is_tracing()
+        and not torch._C._are_functorch_transforms_active()
+        and forward_ad._current_level < 0
+        and torch._C._has_storage(x)  # Not sparse, and not batched by vmap.
+        and not (x.is_nested or x.is_neg() or x._is_zerotensor())
+    )
+
+
+def watched() -> bool:
+    """Whether a dispatch mode, such as `make_fx` or a FLOP counter, expects to see every operation."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def has_kernels(x: Tensor) -> bool:
+    return ENABLED and sys.platform == "linux" and (x.is_cpu or (x.is_cuda and not torch.version.hip))

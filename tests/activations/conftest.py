@@ -1,0 +1,74 @@
+import os
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+
+from actlab.activations import dispatch, user, wait_for_kernels
+from actlab.activations.formulas import BUILTIN
+from actlab.kernels import cache, cpu, gpu, launch
+
+# Triton reads this when it is first imported.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch, tmp_path_factory):
+    """Kernels go to a cache of the test run's own, and no test leaves a name or a warning behind."""
+    monkeypatch.setattr(cache, "folder", lambda: tmp_path_factory.getbasetemp() / "kernels")
+    monkeypatch.setattr(launch, "_said", set())
+    monkeypatch.setattr(user, "REGISTERED", {})
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=BUILTIN)
+def name(request):
+    return request.param
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=["fp32", "bf16", "fp16"])
+def dtype(request):
+    return request.param
+
+
+@dataclass
+class Path:
+    name: str
+    device: str
+    launches: list = field(default_factory=list)
+
+    @property
+    def has_kernel(self):
+        return self.name not in ("plain", "compiling")
+
+
+PATHS = ["plain", "compiling", "cpu", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(params=PATHS)
+def path(request, monkeypatch):
+    """Send tensors of any size down one path. A kernel that falls back fails the test."""
+    path = Path(request.param, "cuda" if request.param == "cuda" else "cpu")
+    monkeypatch.setattr(
+        dispatch, "worth_fusing", lambda _, x: path.name != "plain" and type(x) is torch.Tensor and x.numel()
+    )
+    if path.name == "cpu" and cpu.missing():
+        pytest.skip("needs a C++ compiler")
+    if path.name == "interpreter":
+        if gpu.missing() or os.environ.get("TRITON_INTERPRET") != "1":
+            pytest.skip("needs Triton's interpreter, which runs where there is no GPU")
+        monkeypatch.setattr(launch, "backend", lambda x: gpu)
+    real = launch.launch
+
+    def recorded(job, *args):
+        if not path.has_kernel:
+            return None
+        results = real(job, *args)
+        assert results is not None, f"the kernel fell back: {launch._said}"
+        path.launches.append(job)
+        return results
+
+    monkeypatch.setattr(launch, "launch", recorded)
+    with wait_for_kernels():
+        yield path
