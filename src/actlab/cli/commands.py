@@ -38,7 +38,7 @@ def reproduce(
     csv: o.Csv = None,
 ) -> None:
     """Run the seven published rows, and show them beside the published figures."""
-    settings = _settings(context, locals()) | {"rows": o.parse_rows(rows)}
+    settings = _settings(context, locals() | {"rows": o.parse_rows(rows)})
     from actlab.lab.published import reproduction
 
     deliver(reproduction(**settings).run, as_json, csv)
@@ -84,7 +84,7 @@ def compare(
     csv: o.Csv = None,
 ) -> None:
     """Train arms over several seeds, and judge each against the baseline."""
-    settings = _settings(context, locals()) | {"space": o.parse_space(space)}
+    settings = _settings(context, locals() | {"space": o.parse_space(space)})
     from actlab.lab.comparison import Comparison
 
     deliver(Comparison(**settings).run, as_json, csv)

@@ -11,7 +11,7 @@ from actlab.errors import UsageError, unknown
 from actlab.tasks.base import Option
 
 # A file's name ends at ".py:", so the colon of a Windows drive is not taken for a separator.
-_ARM = re.compile(r"(?P<activation>.+?\.py:[^:]*|.+\.py|[^:]*)(?::(?P<options>.*))?", re.DOTALL)
+_ARM = re.compile(r"(?P<activation>.+?\.py:[^:]*|(?:\w:)?[^:]+\.py|[^:]*)(?::(?P<options>.*))?", re.DOTALL)
 _EXAMPLE = "An arm looks like gelu, relu2:skip,alternate, gelu:lr=0.2 or file.py:function:skip."
 
 

@@ -1,9 +1,10 @@
 """Workers on a Ray cluster: an actor for each GPU, or without GPUs for each node."""
 
+import logging
 import os
 import pickle
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
@@ -21,7 +22,7 @@ from actlab.results import Record
 @contextmanager
 def cluster_workers(
     address: str, device: str | None, count: int | None
-) -> Iterator[tuple[str, list[Worker]]]:
+) -> Iterator[tuple[str, Sequence[Worker]]]:
     """The cluster's kind of device, and its workers. `count` is for each node."""
     if device not in (None, "cpu", "cuda"):
         raise UsageError(
@@ -36,8 +37,8 @@ def cluster_workers(
     if ours:
         _check_reachable(address)
         try:
-            ray.init(address=address, logging_level="ERROR")
-        except (ConnectionError, ValueError, RuntimeError) as error:
+            ray.init(address=address, logging_level=logging.ERROR)
+        except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
             raise UsageError(f"Cannot join the Ray cluster at {address!r}: {error}") from error
     try:
         yield _plan([node["Resources"] for node in ray.nodes() if node["Alive"]], device, count)
@@ -64,16 +65,18 @@ def _check_reachable(address: str) -> None:
         ) from None
 
 
-def _plan(nodes: list[dict[str, float]], device: str | None, count: int | None) -> tuple[str, list[Worker]]:
+def _plan(
+    nodes: list[dict[str, float]], device: str | None, count: int | None
+) -> tuple[str, Sequence[Worker]]:
     device = device or ("cuda" if any(node.get("GPU") for node in nodes) else "cpu")
-    workers: list[Worker] = []
+    workers = []
     for node in nodes:
         cores, gpus = int(node.get("CPU", 0)), int(node.get("GPU", 0))
         share = min(count or gpus, gpus) if device == "cuda" else min(count or 1, cores)
         workers += [Actor(cores // share, gpus=int(device == "cuda")) for _ in range(share)]
     if not workers:
         raise UsageError(f"The Ray cluster has no {'GPU' if device == 'cuda' else 'CPU'} to run on.")
-    return device, sorted(workers, key=lambda worker: -worker.cores)  # type: ignore[attr-defined]
+    return device, sorted(workers, key=lambda worker: -worker.cores)
 
 
 class Actor:

@@ -114,8 +114,11 @@ class Comparison(TaskChoice):
             raise UsageError("A search space does nothing without tuning. Add --tune 8, or tune=8.")
         if self.equal_time and len(arms) < 2:
             raise UsageError("Equal time needs a baseline and at least one other arm.")
-        if self.train is None and self.metric is not None:
-            raise UsageError("`metric` names the score of your own training function. Leave it out here.")
+        if self.train is None and (self.metric or self.lower_is_better):
+            raise UsageError(
+                "A metric's name and lower-is-better are for your own training function. "
+                "A built-in task knows its own, so leave them out."
+            )
         if self.out is not None and Path(self.out).expanduser().is_file():
             raise UsageError(f"{str(self.out)!r} is a file. Results go to a folder.")
         ends = [{name: bounds[end] for name, bounds in checked(self.space or {}).items()} for end in (0, 1)]
@@ -151,17 +154,12 @@ class Comparison(TaskChoice):
         return seeds
 
     def study(self, task: Task, arms: list[Arm], baseline: str | None) -> Study:
-        if isinstance(task, FunctionTask):
-            if (self.tune or self.equal_time) and "trial" not in task.parameters:
-                use = "score on trial.split" if self.tune else "train for trial.budget times its usual length"
-                raise UsageError(
-                    f"{'Tuning' if self.tune else 'Equal time'} needs {task.name}() to take a parameter "
-                    f"named `trial`, and to {use}."
-                )
-        elif self.lower_is_better not in (None, task.lower_is_better):
-            which = "Lower" if task.lower_is_better else "Higher"
+        needs_trial = self.tune or self.equal_time
+        if needs_trial and isinstance(task, FunctionTask) and "trial" not in task.parameters:
+            use = "score on trial.split" if self.tune else "train for trial.budget times its usual length"
             raise UsageError(
-                f"{which} {task.metric} is better. Lower-is-better is for your own function's score."
+                f"{'Tuning' if self.tune else 'Equal time'} needs {task.name}() to take a parameter "
+                f"named `trial`, and to {use}."
             )
         return Study(
             arms=tuple(arm.name for arm in arms),

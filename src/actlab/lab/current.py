@@ -66,6 +66,12 @@ def report(
 
     setup, study = tests[0].setup, tests[0].study
     latest = {record.arm: record for record in reversed(tests) if record.setup == setup}
+    if (
+        len(study.arms) == 1
+    ):  # arms that were run one by one, as on several machines, keep the first as baseline
+        studies = [record.study for record in tests if record.setup == setup]
+        first = next((each for each in studies if len(each.arms) > 1), studies[-1])
+        study = replace(study, arms=first.arms, baseline=first.baseline)
     if baseline is not None and baseline not in latest:
         raise unknown("baseline", baseline, latest)
     check_margin(margin)

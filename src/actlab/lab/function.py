@@ -31,7 +31,11 @@ def load_function(spec: str) -> Any:
     path = Path(file).expanduser()
     if not path.is_file():
         raise missing_path("file", path)
-    members = vars(run_file(path.resolve()))
+    ours, sys.argv = sys.argv, [file]  # a script that parses its arguments as it loads gets its defaults
+    try:
+        members = vars(run_file(path.resolve()))
+    finally:
+        sys.argv = ours
     if name not in members:
         own = [key for key, value in members.items() if inspect.isfunction(value)]
         raise unknown(f"function in {file}:", name, own)

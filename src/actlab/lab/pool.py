@@ -44,7 +44,7 @@ class Pool:
             while self._stopped and len(self._starting) + len(self._idle) < len(queue):
                 worker = self._stopped.pop(0)
                 self._starting[worker.start(self.runner)] = worker
-            while queue and self._idle and not any(future.done() for future in busy):
+            while queue and self._idle:
                 worker, job = self._assign(queue)
                 self.progress.started(job)
                 if record := stored(job.blank):

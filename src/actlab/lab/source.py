@@ -8,6 +8,8 @@ import dataclasses
 import hashlib
 import importlib.util
 import inspect
+import linecache
+import math
 import site
 import sys
 import sysconfig
@@ -26,6 +28,8 @@ import torch
 
 _INSTALLED = tuple({sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()})
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), PurePath, range, Enum, torch.dtype, np.generic)
+_LARGE = 1 << 28
+"""An array of more bytes than this, such as a mapped corpus, is sampled."""
 _MUTATORS = {"append", "extend", "insert", "add", "update", "setdefault", "pop", "remove", "clear"}
 
 
@@ -37,17 +41,19 @@ def fingerprint(function: Any) -> str:
 
 def is_users(module: str | None) -> bool:
     """Whether a module is the user's own, as opposed to an installed package."""
-    if module and module.partition(".")[0] in (*sys.stdlib_module_names, "actlab"):
+    package = (module := module or "").partition(".")[0]
+    if package == "actlab" or package in sys.stdlib_module_names:
         return False
-    file = getattr(sys.modules.get(module or ""), "__file__", None)
-    return not (file or "").startswith(_INSTALLED)
+    files = (getattr(sys.modules.get(name), "__file__", None) for name in (module, package))
+    return not any(str(file).startswith(_INSTALLED) for file in files)
 
 
 class _Walk:
     def __init__(self, root: Any, skipped: set[str] | None) -> None:
         self.digest, self.skipped = hashlib.sha256(), skipped
         self.written: set[str] = set()
-        self._seen: dict[int, Any] = {}
+        self._seen: dict[int, tuple[int, Any]] = {}
+        self._assignments: dict[str, dict[str, list[str]]] = {}
         self._root = inspect.unwrap(getattr(root, "func", root))
         self.add(root)
 
@@ -57,20 +63,19 @@ class _Walk:
     def add(self, value: Any) -> None:
         if isinstance(value, _PLAIN):
             self.text(value)
-        elif id(value) not in self._seen:
-            self._seen[id(value)] = value
-            self.add_all(self._parts(value))
-
-    def add_all(self, values: Iterator[Any]) -> None:
-        for value in values:
-            self.add(value)
+        elif id(value) in self._seen:
+            self.text(self._seen[id(value)][0])
+        else:
+            self._seen[id(value)] = len(self._seen), value  # held, so that its id is not used again
+            for part in self._parts(value):
+                self.add(part)
 
     def _parts(self, value: Any) -> Iterator[Any]:
         yield type(value).__name__
         if isinstance(value, torch.Tensor | np.ndarray):
             self._array(value)
         elif isinstance(value, list | tuple):
-            yield from value
+            yield from (len(value), *value)
         elif isinstance(value, set | frozenset):
             yield from sorted(repr(item) for item in value if isinstance(item, _PLAIN))
         elif isinstance(value, dict):
@@ -117,11 +122,13 @@ class _Walk:
         self.text((tuple(value.shape), value.dtype))
         if self.skipped is None or getattr(value, "requires_grad", False):
             return
+        size = math.prod(value.shape)
+        step = size // 4096 if size * value.itemsize > _LARGE else 1
         if isinstance(value, np.ndarray):
-            self.digest.update(repr(value.tolist()).encode() if value.dtype.hasobject else value.tobytes())
-        elif value.layout == torch.strided:
-            for part in value.reshape(-1).split(1 << 24):
-                self.digest.update(part.cpu().contiguous().view(torch.uint8).numpy().data)
+            flat = value.flat[::step]
+            self.digest.update(repr(flat.tolist()).encode() if flat.dtype.hasobject else flat.tobytes())
+        elif value.layout == torch.strided and not value.is_meta:
+            self.digest.update(value.reshape(-1)[::step].cpu().contiguous().view(torch.uint8).numpy().data)
 
     def _function(self, function: FunctionType) -> Iterator[Any]:
         codes = list(_codes(function.__code__))
@@ -140,6 +147,11 @@ class _Walk:
             yield from _imported(tree)
         yield from (function.__defaults__, function.__kwdefaults__)
         referred = {name: function.__globals__[name] for name in names if name in function.__globals__}
+        # How a global is made stands in for a value that is skipped, or that cannot be seen into.
+        file = function.__code__.co_filename
+        if file not in self._assignments:
+            self._assignments[file] = _assignments(file)
+        yield [self._assignments[file].get(name) for name in referred]
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # not assigned yet
                 referred[name] = cell.cell_contents
@@ -182,6 +194,18 @@ def _written(tree: ast.AST) -> Iterator[str]:
             target = target.value
         if isinstance(target, ast.Name | ast.Attribute):
             yield target.id if isinstance(target, ast.Name) else target.attr
+
+
+def _assignments(file: str) -> dict[str, list[str]]:
+    """The statements at the top level of a script that assign each name."""
+    found: dict[str, list[str]] = {}
+    with suppress(SyntaxError):
+        for node in ast.parse("".join(linecache.getlines(file)) if Path(file).is_file() else "").body:
+            if isinstance(node, ast.Assign | ast.AnnAssign):
+                for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                    for name in (each.id for each in ast.walk(target) if isinstance(each, ast.Name)):
+                        found.setdefault(name, []).append(ast.unparse(node))
+    return found
 
 
 def _imported(tree: ast.AST) -> Iterator[str]:

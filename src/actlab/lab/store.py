@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -87,11 +87,11 @@ class Store:
                     return self._keep(first)
         return self._keep(record)
 
-    def mark_used(self, records: Iterable[Record], study: Study) -> None:
-        """Note that a command reused these runs. They are current again, though their files cannot say so."""
-        keys = sorted(record.key for record in records)
-        if self.folder and keys:
-            name = hashlib.sha256(repr(keys).encode()).hexdigest()[:12]
+    def mark_used(self, records: list[Record], study: Study) -> None:
+        """Note that a command reused these runs: they are current again, which their own files cannot say."""
+        if self.folder:
+            keys = [record.key for record in records]
+            name = hashlib.sha256(json.dumps([study.arms, records[0].setup]).encode()).hexdigest()[:12]
             with _draft(
                 self.folder, json.dumps({"time": now(), "study": vars(study), "keys": keys})
             ) as draft:

@@ -1,0 +1,183 @@
+import csv
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import actlab
+from actlab.lab.choice import TaskChoice
+from actlab.tasks.base import Outcome
+from actlab.tasks.vision import task as vision
+
+SEVEN = [
+    "gelu",
+    "relu2",
+    "gelu:skip",
+    "relu2:skip",
+    "relu2:skip,alternate",
+    "concat_relu2:skip,alternate",
+    "sign_square:skip,alternate",
+]
+
+
+class FakeVision:
+    metric, lower_is_better, margin = "accuracy", False, 0.1
+
+    def __init__(self, choice, trials):
+        self.choice, self.trials = choice, trials
+
+    def setup(self):
+        sizes = {"train_images": 50_000, "test_images": 10_000, "image_size": self.choice.image_size or 32}
+        return {
+            "task": "vision",
+            "data": self.choice.data or "cifar10",
+            "preset": self.choice.preset or "small",
+        } | sizes
+
+    def configure(self, activation, options):
+        return {"formula": activation.name, **options}
+
+    def run(self, activation, options, trial):
+        self.trials.append(trial)
+        if activation.name == "relu2" and "alternate" not in options:
+            return Outcome(
+                None, 0.1, reason="overflow", diagnosis={"text": "it grew"} if trial.diagnose else None
+            )
+        return Outcome(90 + trial.seed / 10, 1.0)
+
+
+@pytest.fixture
+def trials(monkeypatch):
+    trials = []
+    monkeypatch.setattr(TaskChoice, "build", lambda choice, device: FakeVision(choice, trials))
+    return trials
+
+
+def test_reproduce_shows_the_seven_rows_and_the_articles_comparisons(cli, trials):
+    ran = cli("reproduce --quick --device cpu --json")
+    assert [(arm["name"], arm["runs"]) for arm in ran.json["arms"]] == [(name, 3) for name in SEVEN]
+    assert [arm["published"]["score"] for arm in ran.json["arms"]] == [
+        94.09,
+        10,
+        92.93,
+        10,
+        92.64,
+        91.72,
+        92.46,
+    ]
+    pairs = [
+        (SEVEN.index(each["arm"]) + 1, SEVEN.index(each["baseline"]) + 1) for each in ran.json["comparisons"]
+    ]
+    assert pairs == [(row, 1) for row in range(2, 8)] + [(5, 3), (6, 5), (7, 5)]
+    assert "it grew" in str(ran.json["arms"][1]["diagnosis"])
+    assert [trial.seed for trial in trials if trial.diagnose] == [0] * 7
+    assert ran.json["commands"] == ["actlab reproduce --quick --device cpu --json"]
+    assert ran.code == 0
+    assert Path(ran.err.split()[-1]) == Path("runs/reproduce-digits-tiny/report.html")
+    assert len(list(Path("runs/reproduce-digits-tiny").glob("*.json"))) == 21
+
+
+@pytest.mark.parametrize(
+    ("options", "scaled"),
+    [
+        ({"preset": "reference"}, False),
+        ({}, True),
+        ({"preset": "reference", "data": "cifar100"}, True),
+        ({"preset": "reference", "image_size": 24}, True),
+        ({"preset": "reference", "flip": False}, True),
+    ],
+)
+def test_only_the_real_thing_goes_without_a_note(trials, options, scaled):
+    assert ("not the published experiment" in str(actlab.reproduce(rows=[1], seeds=1, **options))) == scaled
+
+
+def test_rows_run_apart_are_reported_together(cli, trials):
+    assert len(cli("reproduce --rows 5,3 --seeds 1 --out out --json").json["comparisons"]) == 1
+    second = cli("reproduce --rows 1 --seeds 2 --out out --json").json
+    assert [(arm["name"], arm["runs"]) for arm in second["arms"]] == [
+        (SEVEN[0], 2),
+        (SEVEN[2], 1),
+        (SEVEN[4], 1),
+    ]
+    assert (cli("report out --json").json, len(trials)) == (second, 4)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("compare gelu relu3", "Did you mean 'relu"),
+        ("compare gelu relu2:skp", "Did you mean 'skip'"),
+        ("compare gelu relu2:lr=fast", "takes a number"),
+        ("compare gelu --preset smal", "Did you mean 'small'"),
+        ("compare gelu --task visoin", "Did you mean 'vision'"),
+        ("compare gelu --device gpu", "Unknown device"),
+        ("compare gelu --seed 3", "--seeds"),
+        ("compare gelu --seeds 0", "at least one"),
+        ("compare gelu --lower-is-better", "your own"),
+        ("compare gelu --equal-time", "at least one other arm"),
+        ("compare gelu --tune 2 --space lrr=0.1:1", "Did you mean 'lr'"),
+        ("compare gelu --tune 2 --space lr=1", "NAME=LOW:HIGH"),
+        ("compare gelu --out own.py", "is a file"),
+        ("compare gelu --csv .", "is a folder"),
+        ("compare gelu --train own.py", "file.py:function"),
+        ("compare gelu --train onw.py:train", "Did you mean 'own.py'"),
+        ("compare gelu --train own.py:trian", "Did you mean 'train'"),
+        ("train gelu:skp", "Did you mean 'skip'"),
+        ("reproduce --rows 8", "1 to 7"),
+        ("reproduce --rows first", "such as 1,5"),
+        ("reproduce --quick --data cifar10", "--quick means"),
+        ("report .", "holds no runs"),
+        ("report nowhere", "No such results folder"),
+    ],
+)
+def test_a_mistake_exits_2_before_any_data_is_loaded(cli, write, monkeypatch, line, message):
+    write("own.py", "def train(make_activation, seed): return 1")
+    monkeypatch.setattr(vision, "load_images", lambda *arguments: pytest.fail("data was loaded"))
+    ran = cli(line)
+    assert (ran.code, ran.out) == (2, "")
+    assert message in ran.err
+    assert not Path("runs").exists()
+
+
+def test_stdout_holds_the_result_alone_and_an_error_exits_1(cli, write):
+    noisy = "import os\nprint('a')\ndef train(make, seed): print('b'); os.write(1, b'c'); return 1 / seed"
+    write("own.py", noisy)
+    line = "compare gelu --train own.py:train --seeds 2 --device cpu --json --csv new/runs.csv --metric loss"
+    ran = cli(line)
+    assert (ran.code, ran.json["metric"], ran.json["comparisons"]) == (1, "loss", [])
+    rows = csv.DictReader(Path("new/runs.csv").read_text().splitlines())
+    assert [(row["seed"], row["status"]) for row in rows] == [("0", "error"), ("1", "finished")]
+    assert "Reused" not in cli(line).err
+    assert len(list(Path("runs").iterdir())) == 2
+
+
+def test_train_saves_weights_that_load_and_are_not_overwritten_silently(cli):
+    line = "train gelu:epochs=0.5 --data digits --device cpu --out net --json"
+    [arm] = cli(line).json["arms"]
+    assert (arm["runs"], arm["diverged"]) == (1, 0)
+    first = Path("net/weights.pt").read_bytes()
+    assert isinstance(actlab.load("net"), torch.nn.Module)
+
+    refused = cli(f"{line} --seed 1")
+    assert (refused.code, Path("net/weights.pt").read_bytes()) == (2, first)
+    assert "--overwrite" in refused.err
+    assert cli(f"{line} --seed 1 --overwrite").code == 0
+    assert Path("net/weights.pt").read_bytes() != first
+
+
+def test_list_names_what_commands_accept(cli):
+    listed = cli("list --json").json
+    assert {"relu2", "tiny", "digits"} <= {name for section in listed.values() for name in section}
+    assert all(name in cli("list").out for name in listed["presets"])
+
+
+@pytest.mark.parametrize(("line", "absent"), [("--help", "numpy"), ("report out", "torch")])
+def test_light_commands_stay_light(line, absent):
+    actlab.compare(["gelu", "relu2"], train=lambda make, seed: seed, seeds=2, out="out")
+    command = [sys.executable, "-X", "importtime", "-m", "actlab", *line.split()]
+    ran = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {row.rpartition("|")[2].strip() for row in ran.stderr.splitlines()}
+    assert "typer" in imported
+    assert absent not in imported
