@@ -1,6 +1,6 @@
 """Time `actlab report` on a folder of made-up runs, from a new process. See docs/records.md.
 
-python benchmarks/report.py [--runs 10000] [--points 100]
+python benchmarks/report.py [--runs 10000] [--points 200]
 """
 
 import argparse
@@ -56,7 +56,7 @@ def seconds(*arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=10_000)
-    parser.add_argument("--points", type=int, default=100, help="points in each run's curve")
+    parser.add_argument("--points", type=int, default=200, help="points in each run's curve")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:

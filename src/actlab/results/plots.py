@@ -110,7 +110,7 @@ def curves(result: Result) -> dict[str, Any] | None:
 
 def _mean_curve(runs: Sequence[Record]) -> tuple[np.ndarray, np.ndarray]:
     """The mean value at each logged step, or in each of MOST_POINTS runs of neighbouring steps."""
-    steps, values = np.concatenate([np.asarray(run.curve, dtype=float) for run in runs]).T
+    steps, values = np.concatenate([np.array(list(run.curve), dtype=float) for run in runs]).T
     known, bins = np.unique(steps, return_inverse=True)
     bins = bins * min(MOST_POINTS, len(known)) // len(known)
     sizes = np.bincount(bins)

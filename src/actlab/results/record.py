@@ -3,7 +3,10 @@
 import hashlib
 import json
 import math
+from array import array
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
+from itertools import chain
 from numbers import Real
 from typing import Any, Literal, Self, get_args
 
@@ -11,12 +14,39 @@ from actlab.errors import UsageError
 
 FORMAT = 1
 
+Point = tuple[float, float]
 Phase = Literal["test", "tune", "equal_time"]
 Status = Literal["finished", "diverged", "error"]
 
 
 class NewerFormatError(UsageError):
     """A sound record that only a later release can read, as opposed to a file that is no record."""
+
+
+class Curve(Sequence[Point]):
+    """A curve read from a file. Packed, it takes a seventh of the memory and costs the collector nothing."""
+
+    def __init__(self, points: Sequence[Sequence[float]]) -> None:
+        self._numbers = array("d", list(chain.from_iterable(points)))
+        if len(self._numbers) != 2 * len(points):
+            raise ValueError("the curve must be a list of [step, value] pairs")
+
+    def __len__(self) -> int:
+        return len(self._numbers) // 2
+
+    def __iter__(self) -> Iterator[Point]:
+        return zip(self._numbers[::2], self._numbers[1::2], strict=True)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return list(self)[index]
+        return self._numbers[2 * index], self._numbers[2 * index + 1]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
+
+    def __repr__(self) -> str:
+        return repr(list(self))
 
 
 @dataclass(frozen=True)
@@ -62,7 +92,7 @@ class Record:
     compile_seconds: float = 0.0
     reason: str | None = None
     """How a run diverged, or an error's traceback."""
-    curve: list[tuple[float, float]] = field(default_factory=list)
+    curve: Sequence[Point] = field(default_factory=list)
     """(step, value) pairs, all finite: the training loss, or what a user's function logged."""
     budget: float = 1.0
     """The multiple of its usual length that the run trained for."""
@@ -102,11 +132,11 @@ class Record:
             if (version := values["format"]) <= FORMAT:
                 known = {name: value for name, value in values.items() if name in _RECORD_FIELDS}
                 study = {name: value for name, value in values["study"].items() if name in _STUDY_FIELDS}
-                known |= {"study": Study(**study), "curve": list(map(tuple, values.get("curve", ())))}
+                known |= {"study": Study(**study), "curve": Curve(values.get("curve", ()))}
                 return cls(**known)._checked()
         except KeyError as error:
             raise UsageError(f"Not an actlab record: it has no {error} field.") from None
-        except (ValueError, TypeError, AttributeError) as error:
+        except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
             raise UsageError(f"Not an actlab record: {error}.") from None
         raise NewerFormatError(
             f"This record has format {version}, and this actlab reads formats up to {FORMAT}. "
@@ -116,15 +146,23 @@ class Record:
     def _checked(self) -> Self:
         if self.phase not in _PHASES or self.status not in _STATUSES:
             raise ValueError(f"unknown phase or status ({self.phase!r}, {self.status!r})")
-        if not isinstance(self.arm, str) or not isinstance(self.seed, int):
-            raise ValueError("the arm must be text and the seed a whole number")
-        if not all(isinstance(value, int | float | None) for value in (self.score, self.seconds)):
-            raise ValueError("the score and the seconds must be numbers or null")
+        for name, kind in _KINDS.items():
+            if not isinstance(value := getattr(self, name), kind):
+                raise ValueError(f"its {name} cannot be {value!r}")
         return self
 
 
 _RECORD_FIELDS = {item.name for item in fields(Record)}
 _STUDY_FIELDS = {item.name for item in fields(Study)}
+_KINDS: dict[str, Any] = {
+    **dict.fromkeys(("arm", "path", "hardware", "command", "created"), str),
+    **dict.fromkeys(("tuned", "setup", "config"), dict),
+    **dict.fromkeys(("score", "seconds", "compile_seconds"), float | int | None),
+    "seed": int,
+    "budget": float | int,
+    "reason": str | None,
+    "diagnosis": dict | None,
+}
 _PHASES, _STATUSES = get_args(Phase), get_args(Status)
 
 

@@ -114,7 +114,8 @@ def _arms(result: Result, rows: Sequence[Row], numbers: Numbers, equal_time: boo
         (result.study.metric, [score(row) for row in rows]),
         ("diverged", [f"{row.diverged}/{row.runs}" if row.runs else NOTHING for row in rows]),
     ]
-    if any(row.errors for row in rows):
+    # 80 columns have no room for both, and the sentences under the table count the errors too.
+    if any(row.errors for row in rows) and not result.study.published:
         columns.append(("errors", [str(len(row.errors)) for row in rows]))
     if any(record.seconds is not None for record in result.records):
         columns.append(("seconds", [duration(row.seconds) for row in rows]))
