@@ -49,7 +49,9 @@ def stepper(engine, recipe):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("arms", nargs="*", default=["gelu"], help="such as gelu or relu2:skip,alternate")
     parser.add_argument("--preset", default="reference", choices=PRESETS)
     parser.add_argument("--steps", type=int, default=3)
@@ -63,7 +65,9 @@ def main():
             name, _, options = arm.partition(":")
             shaped = replace(recipe, **dict.fromkeys(filter(None, options.split(",")), True))
             if not steps:
-                plain = Engine(resolve(name), shaped, 10, device, torch.float32 if device == "cpu" else dtype, plain=True)
+                plain = Engine(
+                    resolve(name), shaped, 10, device, torch.float32 if device == "cpu" else dtype, plain=True
+                )
                 steps[f"{arm} (baseline)"] = stepper(plain, shaped)
             engine = make_engine(resolve(name), shaped, 10, device)
             step = stepper(engine, shaped)

@@ -31,9 +31,13 @@ def test_it_is_the_plain_convolution_at_any_size(count, side, inputs, pool):
     assert found[0].is_contiguous(memory_format=torch.channels_last)
 
 
-@pytest.mark.parametrize(("side", "inputs", "outputs"), [(31, 24, 64), (15, 64, 64), (7, 256, 256), (3, 256, 256)])
+@pytest.mark.parametrize(
+    ("side", "inputs", "outputs"), [(31, 24, 64), (15, 64, 64), (7, 256, 256), (3, 256, 256)]
+)
 def test_in_fp32_it_rounds_less_than_storing_the_answer_in_fp16_would(side, inputs, outputs):
     x, weight = sample(4, side, inputs, outputs)
     exact = results(network.convolve, x, weight, False)
-    for found, wanted in zip(results(winograd.convolve, x.float(), weight.float(), False), exact, strict=True):
+    for found, wanted in zip(
+        results(winograd.convolve, x.float(), weight.float(), False), exact, strict=True
+    ):
         assert (found - wanted).norm() < (wanted.half() - wanted).norm()

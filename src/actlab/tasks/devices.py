@@ -36,8 +36,8 @@ def describe_hardware(device: str) -> str:
     elif device == "mps":
         name = f"Apple GPU ({platform.machine()})"
     else:
-        threads = torch.get_num_threads()
-        name = f"{_processor()} ({torch.backends.cpu.get_cpu_capability()}), {threads} of {os.cpu_count()} threads"
+        threads = f"{torch.get_num_threads()} of {os.cpu_count()} threads"
+        name = f"{_processor()} ({torch.backends.cpu.get_cpu_capability()}), {threads}"
     return f"{name}, torch {torch.__version__}"
 
 
@@ -59,7 +59,11 @@ def has_triton(device: str) -> bool:
     """Whether `torch.compile` can make kernels for this device."""
     from torch.utils._triton import has_triton as installed
 
-    return torch.device(device).type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0) and installed()
+    return (
+        torch.device(device).type == "cuda"
+        and torch.cuda.get_device_capability(device) >= (7, 0)
+        and installed()
+    )
 
 
 def precision(device: str) -> torch.dtype:

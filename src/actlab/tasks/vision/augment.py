@@ -22,19 +22,21 @@ def move(pixels: Tensor, moves: Tensor) -> Tensor:
 
 
 def batches(images: int, recipe: Recipe, generator: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
-    """Endless (indices, moves). Each image is mirrored at random once, and the other way in every other epoch."""
+    """Endless (indices, moves). Each image is mirrored at random once, then turned over each epoch."""
     device = generator.device
     mirrored = torch.randint(2, (images, 1), generator=generator, device=device)
     for epoch in count():
         order = torch.randperm(images, generator=generator, device=device)
-        shifts = torch.randint(-recipe.shift, recipe.shift + 1, (images, 2), generator=generator, device=device)
+        shifts = torch.randint(
+            -recipe.shift, recipe.shift + 1, (images, 2), generator=generator, device=device
+        )
         moves = torch.cat([shifts, (mirrored[order] + epoch) % 2 * recipe.flip], dim=1)
         for start in range(0, images - recipe.batch + 1, recipe.batch):
             yield order[start : start + recipe.batch], moves[start : start + recipe.batch]
 
 
 def views(recipe: Recipe) -> list[tuple[tuple[int, int, int], float]]:
-    """The moves to test with and their weights: the image counts as much as its two diagonal shifts together."""
+    """The moves to test with and their weights: the image counts as much as its two shifts together."""
     shifts = {0: 0.5, -1: 0.25, 1: 0.25} if recipe.views in (3, 6) else {0: 1.0}
     mirrors = (0, 1) if recipe.flip and recipe.views in (2, 6) else (0,)
     return [((by, by, mirror), weight / len(mirrors)) for by, weight in shifts.items() for mirror in mirrors]

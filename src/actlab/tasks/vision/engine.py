@@ -23,7 +23,13 @@ class Engine:
     compiles = False
 
     def __init__(
-        self, activation: Activation, recipe: Recipe, classes: int, device: str, dtype: torch.dtype, plain: bool = False
+        self,
+        activation: Activation,
+        recipe: Recipe,
+        classes: int,
+        device: str,
+        dtype: torch.dtype,
+        plain: bool = False,
     ) -> None:
         fewer_products = device == "cpu" and dtype == torch.float32 and not plain
         convolve = winograd.convolve if fewer_products else network.convolve
@@ -45,10 +51,14 @@ class Engine:
         loss = F.cross_entropy(logits, labels, label_smoothing=self.smoothing, reduction="sum")
         return loss, torch.stack([loss / len(labels), (logits - logits[:1]).abs().mean()]).detach()
 
-    def descend(self, loss: Loss, update: Update, pixels: Tensor, moves: Tensor, labels: Tensor, rates: Tensor) -> Tensor:
+    def descend(
+        self, loss: Loss, update: Update, pixels: Tensor, moves: Tensor, labels: Tensor, rates: Tensor
+    ) -> Tensor:
         total, signs = loss(pixels, moves, labels)
         parameters = self.optimiser.parameters
-        grads = iter(torch.autograd.grad(total, [p for p in parameters if p.requires_grad], allow_unused=True))
+        grads = iter(
+            torch.autograd.grad(total, [p for p in parameters if p.requires_grad], allow_unused=True)
+        )
         update([next(grads) if p.requires_grad else None for p in parameters], rates)
         return signs
 
@@ -61,4 +71,4 @@ class Engine:
             return self.logits(pixels, moves)
 
     def prepare(self, pixels: Tensor, moves: Tensor, labels: Tensor, rates: Tensor) -> None:
-        """Compiles whatever this path needs, given a freshly reset network and a first batch. May change weights."""
+        """Compiles what this path needs, given a fresh network and a first batch. May change weights."""

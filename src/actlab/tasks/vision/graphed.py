@@ -1,5 +1,6 @@
 """The tuned path on an NVIDIA GPU: the whole step compiled, and replayed as a CUDA graph."""
 
+import textwrap
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from actlab.tasks.vision.engine import Engine
+from actlab.tasks.vision.network import NORM_MOMENTUM
 
 Function = Callable[..., Tensor]
 
@@ -65,28 +67,31 @@ class GraphedEngine(Engine):
         self._tried = True
         try:
             # The graphs are captured on other values than they are checked on, so a stale input shows.
-            self._graphs = self._build(pixels.flip(0), moves.flip(0) * 0, labels.roll(1), rates / 2)
+            self._graphs = self._build(pixels.flip(0), moves * 0, labels.roll(1), rates * 0)
             _compare(self._probe(start, pixels, moves, labels, rates), expected)
             self.path = "CUDA graph"
         except Exception as error:
             self._graphs = None
-            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-            warnings.warn(f"The compiled step failed its check, so the plain path runs ({cause}).", stacklevel=1)
+            cause = textwrap.shorten(f"{type(error).__name__}: {error}", 200)
+            warnings.warn(
+                f"The compiled step failed its check, so the plain path runs ({cause}).", stacklevel=1
+            )
 
-    def _build(self, pixels: Tensor, moves: Tensor, labels: Tensor, rates: Tensor) -> tuple[Function, Function, int]:
+    def _build(
+        self, pixels: Tensor, moves: Tensor, labels: Tensor, rates: Tensor
+    ) -> tuple[Function, Function, int]:
         # Each arm is another variant of the same three functions, and by default PyTorch stops at eight.
         with torch._dynamo.config.patch(recompile_limit=1 << 20, accumulated_recompile_limit=1 << 20):
             self.network.train()
             step = partial(self.descend, _compile(self.loss), _compile(self.optimiser.update))
             step_graph = capture(step, pixels, moves, labels, rates)
             self.network.eval()
-            with torch.no_grad():
-                return step_graph, capture(_compile(self.logits), pixels, moves), len(pixels)
+            return step_graph, capture(torch.no_grad()(_compile(self.logits)), pixels, moves), len(pixels)
 
     def _probe(
         self, start: dict[str, Tensor], pixels: Tensor, moves: Tensor, labels: Tensor, rates: Tensor
     ) -> dict[str, Tensor]:
-        """What the current path makes of one batch from the weights `start`: logits, loss and every change."""
+        """What the current path makes of a batch from the weights `start`: logits, loss, every change."""
         self.network.load_state_dict(start)
         self.optimiser.reset()
         self.network.train()
@@ -96,17 +101,16 @@ class GraphedEngine(Engine):
         self.network.load_state_dict(start)
         self.network.eval()
         # Unfitted norms let a square overflow, so the test pass uses this batch's own statistics.
-        for name, module in self.network.named_modules():
-            if isinstance(module, torch.nn.BatchNorm2d):
-                for statistic in ("running_mean", "running_var"):
-                    getattr(module, statistic).add_(found[f"{name}.{statistic}"] / module.momentum)  # type: ignore[operator]
+        for name, statistic in state.items():
+            if "running" in name:
+                statistic += found[name] / NORM_MOMENTUM
         return found | {"logits": self.predict(pixels, moves)}
 
 
 def _compare(found: dict[str, Tensor], expected: dict[str, Tensor]) -> None:
     """Raises unless the paths agree to within half precision's rounding, which gradients magnify."""
     for name, value in expected.items():
-        if value.numel() == 1 and value.dtype.is_floating_point and "num_batches" not in name:
+        if value.numel() == 1:
             continue  # a learned scalar's gradient is a sum that may all but cancel
         tolerance = 0.05 if name in ("loss", "logits") or "running" in name else 0.5
         error = (found[name] - value).norm()

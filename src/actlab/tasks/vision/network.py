@@ -11,6 +11,8 @@ from actlab.tasks.vision.recipe import Recipe
 
 Convolve = Callable[[Tensor, Tensor, bool], Tensor]
 
+NORM_MOMENTUM = 0.4
+
 
 def convolve(x: Tensor, weight: Tensor, pool: bool) -> Tensor:
     """A 3x3 convolution that keeps the map's size, then a 2x2 max-pool if asked."""
@@ -19,7 +21,7 @@ def convolve(x: Tensor, weight: Tensor, pool: bool) -> Tensor:
 
 
 def _default_init(weight: Tensor, generator: torch.Generator, fan_in: int | None = None) -> None:
-    """PyTorch's default for convolutions and linear layers, drawn without touching the global random state."""
+    """PyTorch's default for convolutions and linear layers, leaving the global random state alone."""
     bound = (fan_in or weight[0].numel()) ** -0.5
     weight.uniform_(-bound, bound, generator=generator)
 
@@ -59,7 +61,7 @@ class Norm(nn.BatchNorm2d):
     """Batch norm with a learned bias and no learned scale."""
 
     def __init__(self, channels: int, eps: float) -> None:
-        super().__init__(channels, eps=eps, momentum=0.4)
+        super().__init__(channels, eps=eps, momentum=NORM_MOMENTUM)
         self.weight.requires_grad_(False)
 
 
@@ -110,17 +112,25 @@ class Group(nn.Module):
     """Two convolutions that halve the map; with `skip`, a ResNet basic block."""
 
     def __init__(
-        self, inputs: int, width: int, first: Activation, second: Activation, recipe: Recipe, convolve: Convolve
+        self,
+        inputs: int,
+        width: int,
+        first: Activation,
+        second: Activation,
+        recipe: Recipe,
+        convolve: Convolve,
     ) -> None:
         super().__init__()
         inner, outer = width // first.expansion, width // second.expansion
         self.conv1 = Conv(inputs, inner, True, convolve)
         self.norm1 = Norm(inner, recipe.norm_eps)
-        self.act1 = first(dim=1)
+        self.act1 = first(dim=1, channels=width)
         self.conv2 = Conv(width, outer, False, convolve)
         self.norm2 = Norm(outer, recipe.norm_eps)
-        self.shortcut = nn.Sequential(Shortcut(inputs, outer), Norm(outer, recipe.norm_eps)) if recipe.skip else None
-        self.act2 = second(dim=1)
+        self.shortcut = (
+            nn.Sequential(Shortcut(inputs, outer), Norm(outer, recipe.norm_eps)) if recipe.skip else None
+        )
+        self.act2 = second(dim=1, channels=width)
 
     def forward(self, x: Tensor) -> Tensor:
         out = self.norm2(self.conv2(self.act1(self.norm1(self.conv1(x)))))
@@ -133,13 +143,15 @@ class Network(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, activation: Activation, recipe: Recipe, classes: int, convolve: Convolve = convolve) -> None:
+    def __init__(
+        self, activation: Activation, recipe: Recipe, classes: int, convolve: Convolve = convolve
+    ) -> None:
         super().__init__()
         other = resolve("gelu") if recipe.alternate else activation
         self.register_buffer("mean", torch.zeros(3))
         self.register_buffer("std", torch.ones(3))
         self.whiten = Whitening(negated_copies=other.expansion == 1)
-        self.act = other(dim=1)
+        self.act = other(dim=1, channels=24)
         self.group1 = Group(24, recipe.width1, activation, other, recipe, convolve)
         self.group2 = Group(recipe.width1, recipe.width2, activation, other, recipe, convolve)
         self.group3 = Group(recipe.width2, recipe.width3, activation, other, recipe, convolve)

@@ -67,7 +67,9 @@ class Optimiser:
     def update(self, grads: Sequence[Tensor | None], rates: Tensor) -> None:
         """One step. `rates` is a row of `schedule`."""
         filters, directions = [], []
-        for parameter, group, velocity, grad in zip(self.parameters, self.groups, self.velocities, grads, strict=True):
+        for parameter, group, velocity, grad in zip(
+            self.parameters, self.groups, self.velocities, grads, strict=True
+        ):
             if grad is None:
                 continue
             momentum = self.momentum if group == FILTERS else self.sgd_momentum

@@ -84,7 +84,7 @@ def _checked(name: str, value: Option) -> Option:
         raise UsageError(f"Option {name!r} takes {kind} from {low:g} to {high:g}, as in {name}={default:g}.")
     if name == "views" and value not in (1, 2, 3, 6):
         raise UsageError("Option 'views' is 1, 2 (with the mirror image), 3 (with two shifts) or 6 (both).")
-    return type(default)(value)
+    return int(value) if whole else float(value)
 
 
 def fit(recipe: Recipe, images: int, grey_safe: bool) -> tuple[Recipe, list[str]]:

@@ -29,7 +29,7 @@ _NOT_COMPILED = ("epochs", "whiten_epochs", "lr", "bias_lr", "head_lr", "activat
 
 
 def make_engine(activation: Activation, recipe: Recipe, classes: int, device: str) -> Engine:
-    """The fastest path that the device supports. It is chosen by rule, so a score never depends on a timing."""
+    """The fastest path that the device supports, chosen by rule so that no score depends on a timing."""
     kind = GraphedEngine if has_triton(device) else Engine
     return kind(activation, recipe, classes, device, precision(device))
 
@@ -87,16 +87,25 @@ class VisionTask:
     def configure(self, activation: Activation, options: Options) -> dict[str, Any]:
         recipe = self._recipe(options)
         if recipe.batch > self.counts[0]:
-            raise UsageError(f"batch={recipe.batch} is more than the {self.counts[0]} training images. Lower it.")
+            raise UsageError(
+                f"batch={recipe.batch} is more than the {self.counts[0]} training images. Lower it."
+            )
         if any(width % activation.expansion for width in recipe.widths):
             raise UsageError(f"{activation.name} halves the layer before it, so widths must be even.")
-        return {"formula": activation.fingerprint, "recipe": {name: getattr(recipe, name) for name in OPTIONS}}
+        return {
+            "formula": activation.fingerprint,
+            "recipe": {name: getattr(recipe, name) for name in OPTIONS},
+        }
 
     def space(self, options: Options) -> dict[str, tuple[float, float]]:
-        """The rates that the arm leaves open. Larger features want smaller ones, so the ranges reach further down."""
+        """The rates that the arm leaves open. Squares want smaller ones, so the ranges lean downwards."""
         recipe = asdict(self.recipe)
         factors = {"lr": (1 / 2, 2), "head_lr": (1 / 16, 2), "bias_lr": (1 / 4, 2)}
-        return {name: (recipe[name] * a, recipe[name] * b) for name, (a, b) in factors.items() if name not in options}
+        return {
+            name: (recipe[name] * a, recipe[name] * b)
+            for name, (a, b) in factors.items()
+            if name not in options
+        }
 
     def run(self, activation: Activation, options: Options, trial: Trial) -> Outcome:
         data = self._on_device(trial)
@@ -116,14 +125,19 @@ class VisionTask:
 
     def save(self, folder: Path) -> None:
         """Writes the network that the last run trained."""
-        assert self._engine and self._trained, "nothing has been trained"
+        if self._engine is None or self._trained is None:
+            raise RuntimeError("Nothing has been trained yet.")
         saved.save(Path(folder), self._engine[1].network, *self._trained, self.data.classes, self.image_size)
 
     def _recipe(self, options: Options) -> Recipe:
         return replace(self.recipe, **check_options(options))
 
     def _engine_for(self, activation: Activation, recipe: Recipe, device: str) -> Engine:
-        key = activation.fingerprint, device, [getattr(recipe, name) for name in OPTIONS if name not in _NOT_COMPILED]
+        key = (
+            activation.fingerprint,
+            device,
+            [getattr(recipe, name) for name in OPTIONS if name not in _NOT_COMPILED],
+        )
         if self._engine is None or self._engine[0] != key:
             self._engine = None  # frees the last arm's memory first
             self._engine = key, make_engine(activation, recipe, len(self.data.classes), device)
@@ -136,7 +150,7 @@ class VisionTask:
             self._loaded = None
             train, test = split(self.data, trial.seed, trial.split, self.limit)
             pixels, labels, test_pixels, test_labels = (
-                torch.from_numpy(np.require(array, requirements="CW")).to(trial.device)
+                torch.from_numpy(np.require(array, requirements=("C", "W"))).to(trial.device)
                 for array in (train.pixels, train.labels, test.pixels, test.labels)
             )
             statistics = CIFAR10_STATISTICS if self.data.builtin and self.data.name == "cifar10" else None

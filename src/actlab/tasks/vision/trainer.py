@@ -74,7 +74,9 @@ def train(engine: Engine, recipe: Recipe, data: Data, trial: Trial) -> None:
     """Trains from fresh weights, logging the loss. Raises Diverged as soon as the run is lost."""
     generator = _reset(engine, data, trial.seed)
     per_epoch = len(data.labels) // recipe.batch * trial.budget
-    steps, whiten_steps = (math.ceil(round(epochs * per_epoch, 6)) for epochs in (recipe.epochs, recipe.whiten_epochs))
+    steps, whiten_steps = (
+        math.ceil(round(epochs * per_epoch, 6)) for epochs in (recipe.epochs, recipe.whiten_epochs)
+    )
     steps = max(steps, 1)
     rates = schedule(recipe, steps, whiten_steps).to(engine.device)
     # A test view costs about a third of a training pass.
@@ -84,7 +86,9 @@ def train(engine: Engine, recipe: Recipe, data: Data, trial: Trial) -> None:
     dead = 0
     for step, (indices, moves) in enumerate(islice(batches(len(data.labels), recipe, generator), steps), 1):
         engine.network.whiten.bias.requires_grad_(step <= whiten_steps)
-        unread.append(engine.step(data.pixels.index_select(0, indices), moves, data.labels[indices], rates[step - 1]))
+        unread.append(
+            engine.step(data.pixels.index_select(0, indices), moves, data.labels[indices], rates[step - 1])
+        )
         if step % look_every and step not in (1, steps):
             continue
         for at, (loss, spread) in enumerate(torch.stack(unread).tolist(), step - len(unread) + 1):
@@ -100,12 +104,12 @@ def train(engine: Engine, recipe: Recipe, data: Data, trial: Trial) -> None:
 
 def _accuracy(engine: Engine, recipe: Recipe, data: Data) -> float:
     engine.network.eval()
-    moves, weights = (torch.tensor(part, device=engine.device) for part in zip(*views(recipe), strict=True))
     batch = min(recipe.batch, 250) if engine.device == "cpu" else recipe.batch
-    logits = torch.cat([
-        torch.stack([w * engine.predict(pixels, move.expand(len(pixels), 3)) for move, w in zip(moves, weights, strict=True)]).sum(0)
-        for pixels in data.test_pixels.split(batch)
-    ])  # fmt: skip
+    parts = data.test_pixels.split(batch)
+    logits = torch.zeros((), device=engine.device)
+    for move, weight in views(recipe):
+        moves = torch.tensor(move, device=engine.device).expand(batch, 3)
+        logits = logits + weight * torch.cat([engine.predict(part, moves[: len(part)]) for part in parts])
     return score(logits.cpu(), data.test_labels.cpu())
 
 

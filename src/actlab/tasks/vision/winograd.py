@@ -1,8 +1,8 @@
 """The network's convolution with up to five times fewer multiplications, for processors without bf16.
 
-Winograd's minimal filtering (Lavin and Gray, arXiv 1509.09308) cuts a map into tiles of m x m outputs. A linear
-transform turns the 3x3 convolution of a tile into (m + 2)² independent matrix products over the channels. Images
-go through in chunks that stay in the cache, and are pooled there, so the large map is never written out.
+Winograd's minimal filtering cuts a map into tiles of m x m outputs. A linear transform turns the 3x3
+convolution of a tile into (m + 2)² independent matrix products over the channels. Images go through a chunk
+at a time and are pooled at once, so the whole batch's large map never exists.
 """
 
 import math
@@ -17,13 +17,15 @@ from actlab.tasks.vision import network
 
 POINTS = (0.0, 1.0, -1.0, 0.5, -0.5, 2.0, -2.0, -0.25)
 """Where the polynomials are evaluated, besides infinity. More points would save more and round worse."""
-CHUNK = 1 << 21
+CHUNK = 1 << 22
 """Elements in a chunk's largest intermediate."""
 
 
 def convolve(x: Tensor, weight: Tensor, pool: bool) -> Tensor:
     """`network.convolve`, for square fp32 maps."""
-    if x.shape[-1] < 2 or len(weight) * weight.shape[1] < 1024:  # the transforms would cost more than they save
+    if (
+        x.shape[-1] < 2 or len(weight) * weight.shape[1] < 1024
+    ):  # the transforms would cost more than they save
         return network.convolve(x, weight, pool)
     return _Convolution.apply(x, weight, pool, torch.is_grad_enabled())
 
@@ -49,7 +51,7 @@ def _transform(matrix: Tensor, tiles: Tensor) -> Tensor:
 
 
 class _Tiling:
-    """Moves images shaped (count, side, side, channels) to and from tiles shaped (tile side², rows, channels)."""
+    """Moves images (count, side, side, channels) to and from tiles (tile side², rows, channels)."""
 
     def __init__(self, side: int, pool: bool) -> None:
         self.side = side
@@ -76,7 +78,9 @@ class _Tiling:
         return grid.flatten(3, 4).flatten(1, 2)[:, 1 : self.side + 1, 1 : self.side + 1]
 
     def join_output(self, tiles: Tensor) -> Tensor:
-        tiles = tiles.view(self.m, self.m, -1, self.across, self.across, tiles.shape[-1]).permute(2, 3, 0, 4, 1, 5)
+        tiles = tiles.view(self.m, self.m, -1, self.across, self.across, tiles.shape[-1]).permute(
+            2, 3, 0, 4, 1, 5
+        )
         return tiles.reshape(len(tiles), self.covered, self.covered, -1)[:, : self.kept, : self.kept]
 
     def cut_output(self, y: Tensor) -> Tensor:
@@ -128,13 +132,17 @@ class _Convolution(torch.autograd.Function):
         grad_filters = torch.zeros_like(filters)
         shape = len(grad), tiling.side, tiling.side, filters.shape[1]
         grad_x = grad.new_empty(shape) if ctx.needs_input_grad[0] else None
-        for start, tiles, winners in zip(range(0, len(grad), ctx.chunk), saved[::2], saved[1::2], strict=True):
+        for start, tiles, winners in zip(
+            range(0, len(grad), ctx.chunk), saved[::2], saved[1::2], strict=True
+        ):
             y = grad[start : start + ctx.chunk]
             if winners is not None:
-                y = F.max_unpool2d(y, winners, 2)
+                y = F.max_unpool2d(y, winners, (2, 2))
             products = _transform(to_output.T, tiling.cut_output(_channels_last(y)))
             grad_filters.baddbmm_(tiles.mT, products)
             if grad_x is not None:
-                grad_x[start : start + ctx.chunk] = tiling.join_input(_transform(to_input.T, products @ filters.mT))
+                grad_x[start : start + ctx.chunk] = tiling.join_input(
+                    _transform(to_input.T, products @ filters.mT)
+                )
         grad_weight = _transform(to_filter.T, grad_filters).unflatten(0, (3, 3)).permute(3, 2, 0, 1)
         return None if grad_x is None else _channels_first(grad_x), grad_weight, None, None

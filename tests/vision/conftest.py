@@ -1,0 +1,40 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from actlab.tasks.vision.optimiser import schedule
+from actlab.tasks.vision.recipe import PRESETS
+from actlab.tasks.vision.task import VisionTask
+
+
+@pytest.fixture(scope="session")
+def digits():
+    return VisionTask("digits")
+
+
+@pytest.fixture
+def recipe():
+    return replace(PRESETS["tiny"], batch=16)
+
+
+@pytest.fixture
+def start(recipe):
+    """Resets an engine, and gives the arguments of a step."""
+
+    def start(engine, seed=0):
+        generator = torch.Generator().manual_seed(seed)
+        coarse = torch.rand(recipe.batch, 3, 8, 8, generator=generator)
+        images = torch.nn.functional.interpolate(coarse, size=32, mode="bilinear")
+        images += torch.rand(images.shape, generator=generator) / 4
+        pixels = (images * 200).byte().permute(0, 2, 3, 1).contiguous()
+        moves = torch.randint(2, (recipe.batch, 3), generator=generator)
+        labels = torch.randint(10, (recipe.batch,), generator=generator)
+        batch = [part.to(engine.device) for part in (pixels, moves, labels, schedule(recipe, 1, 1)[0])]
+        weights = torch.Generator(engine.device).manual_seed(seed)
+        engine.network.reset(weights, batch[0], torch.tensor(0.5), torch.tensor(0.25))
+        engine.network.train()
+        engine.optimiser.reset()
+        return batch
+
+    return start

@@ -1,0 +1,41 @@
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from actlab.tasks.vision.augment import batches, move, views
+
+
+@given(st.lists(st.tuples(st.integers(-2, 2), st.integers(-2, 2), st.integers(0, 1)), min_size=1, max_size=4))
+def test_a_move_is_a_crop_of_the_reflected_image(moves):
+    pixels = np.random.default_rng(0).integers(256, size=(len(moves), 9, 9, 3), dtype=np.uint8)
+    moved = move(torch.from_numpy(pixels), torch.tensor(moves)).numpy()
+    for image, found, (down, right, mirrored) in zip(pixels, moved, moves, strict=True):
+        crop = np.pad(image, [(2, 2), (2, 2), (0, 0)], "reflect")[2 + down :, 2 + right :][:9, :9]
+        assert np.array_equal(found, crop[:, ::-1] if mirrored else crop)
+
+
+def test_an_epoch_shows_each_image_once_and_mirrors_the_epoch_before(recipe):
+    steps = list(islice(batches(64, recipe, torch.Generator().manual_seed(0)), 8))
+    mirrored = []
+    for epoch in (steps[:4], steps[4:]):
+        indices, moves = (torch.cat(part) for part in zip(*epoch, strict=True))
+        assert sorted(indices.tolist()) == list(range(64))
+        assert moves[:, :2].unique().tolist() == [-2, -1, 0, 1, 2]
+        mirrored.append(moves[indices.argsort(), 2])
+    assert 16 < mirrored[0].sum() < 48
+    assert torch.equal(mirrored[0], 1 - mirrored[1])
+
+
+def test_the_six_views_have_the_published_weights(recipe):
+    shifted = {(by, by, mirror): 0.125 for by in (-1, 1) for mirror in (0, 1)}
+    assert dict(views(replace(recipe, views=6))) == {(0, 0, 0): 0.25, (0, 0, 1): 0.25, **shifted}
+
+
+def test_without_flips_nothing_is_mirrored_in_training_or_in_the_test(recipe):
+    recipe = replace(recipe, views=6, flip=False)
+    assert not any(moves[:, 2].any() for _, moves in islice(batches(32, recipe, torch.Generator()), 4))
+    assert dict(views(recipe)) == {(0, 0, 0): 0.5, (-1, -1, 0): 0.25, (1, 1, 0): 0.25}

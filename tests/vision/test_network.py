@@ -1,0 +1,72 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from actlab.activations import ActivationModule, names, resolve
+from actlab.tasks.vision.engine import Engine
+from actlab.tasks.vision.network import Network
+from actlab.tasks.vision.recipe import PRESETS
+
+
+def reference(name, **options):
+    return Network(resolve(name), replace(PRESETS["reference"], **options), 10)
+
+
+def test_the_reference_network_has_the_published_size():
+    network = reference("gelu").eval()
+    with FlopCounterMode(display=False) as counter:
+        network(torch.zeros(1, 3, 32, 32))
+    assert round(counter.get_total_flops() / 1e6) == 236
+
+
+def test_alternate_puts_the_activation_at_the_first_site_of_each_group():
+    def sites(network):
+        return [
+            module.activation.name for module in network.modules() if isinstance(module, ActivationModule)
+        ]
+
+    assert sites(reference("relu2")) == ["relu2"] * 7
+    assert sites(reference("relu2", alternate=True)) == ["gelu"] + ["relu2", "gelu"] * 3
+
+
+def test_a_concat_activation_halves_whatever_feeds_it():
+    def outputs(network):
+        group = network.group2
+        return [len(layer.weight) for layer in (network.whiten, group.conv1, group.conv2, group.shortcut[0])]
+
+    assert outputs(reference("relu2", skip=True)) == [24, 256, 256, 256]
+    assert outputs(reference("concat_relu2", skip=True)) == [12, 128, 128, 128]
+    assert outputs(reference("concat_relu2", skip=True, alternate=True)) == [24, 128, 256, 256]
+
+
+def test_a_reset_whitens_patches_and_starts_convolutions_as_the_identity(recipe):
+    generator = torch.Generator().manual_seed(0)
+    pixels = torch.randint(128, (64, 32, 32, 3), generator=generator, dtype=torch.uint8)
+    pixels += pixels.roll(1, dims=2)
+    network = Network(resolve("gelu"), recipe, 10)
+    network.reset(generator, pixels, torch.tensor(0.5), torch.tensor(0.25))
+    white = (
+        (network.whiten(network.normalise(pixels)) - network.whiten.bias[:, None, None])
+        .transpose(0, 1)
+        .flatten(1)
+    )
+    torch.testing.assert_close(white[:12] @ white[:12].T / white.shape[1], torch.eye(12), atol=0.01, rtol=0)
+    torch.testing.assert_close(white[12:], -white[:12])
+    x = torch.randn(2, 16, 6, 6, generator=generator)
+    torch.testing.assert_close(network.group2.conv1(x)[:, :16], torch.max_pool2d(x, 2))
+    assert network.head.weight.std().item() == pytest.approx(1)
+
+
+@pytest.mark.parametrize("name", names())
+def test_a_step_reaches_every_parameter_and_a_reset_undoes_it(name, recipe, start):
+    engine = Engine(resolve(name), replace(recipe, skip=True, alternate=True), 10, "cpu", torch.float32)
+    batch = start(engine)
+    before = {key: value.clone() for key, value in engine.network.state_dict().items()}
+    engine.step(*batch)
+    trained = [parameter for parameter in engine.network.parameters() if parameter.requires_grad]
+    assert sum(bool(velocity.any()) for velocity in engine.optimiser.velocities) == len(trained)
+    assert not torch.equal(engine.network.head.weight, before["head.weight"])
+    start(engine)
+    torch.testing.assert_close(engine.network.state_dict(), before, rtol=0, atol=0)

@@ -1,0 +1,113 @@
+import pickle
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import actlab
+from actlab.activations import resolve
+from actlab.errors import UsageError
+from actlab.tasks.base import Trial
+from actlab.tasks.vision.engine import Engine
+from actlab.tasks.vision.recipe import PRESETS, check_options, fit
+from actlab.tasks.vision.task import VisionTask
+from actlab.tasks.vision.trainer import Diverged, score
+
+
+def run(task, name, seed=0, budget=1.0, **options):
+    trial = Trial(seed, "cpu", budget=budget)
+    return task.run(resolve(name), options, trial), trial.curve
+
+
+def test_a_seed_gives_one_score_whatever_ran_before(digits):
+    state = torch.get_rng_state()
+    first, curve = run(digits, "gelu", epochs=0.5)
+    _, other_curve = run(digits, "gelu", seed=1, epochs=0.5)
+    again, same_curve = run(digits, "gelu", epochs=0.5)
+    fresh, _ = run(pickle.loads(pickle.dumps(digits)), "gelu", epochs=0.5)
+    assert first.score == again.score == fresh.score > 30
+    assert curve == same_curve != other_curve
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_budget_scales_the_steps(digits):
+    assert len(run(digits, "gelu", budget=0.5, epochs=1)[1]) == 7
+
+
+def test_a_collapsed_run_stops_early(digits):
+    outcome, curve = run(digits, "relu2", skip=True)
+    assert outcome.score is None
+    assert "constant prediction" in outcome.reason
+    assert len(curve) < 30
+
+
+def test_a_non_finite_run_stops_at_once_and_the_next_is_unharmed(digits):
+    actlab.activation(name="root")(lambda x: x.sqrt())
+    outcome, curve = run(digits, "root")
+    assert (outcome.score, outcome.reason, curve) == (None, "non-finite loss at step 1", [])
+    assert run(digits, "gelu", epochs=0.5)[0].score > 30
+
+
+def test_a_summed_loss_past_the_range_of_fp16_stays_finite(recipe, start):
+    engine = Engine(resolve("gelu"), recipe, 10, "cpu", torch.float16)
+    pixels, moves, labels, _ = start(engine)
+    engine.network.head.register_forward_hook(lambda *call: call[2] * 0 + torch.arange(10).half() * 5000)
+    loss, _ = engine.loss(pixels, moves, labels)
+    assert 65504 < loss < float("inf")
+
+
+def test_a_constant_guess_is_divergence_but_a_right_one_on_lopsided_data_is_not():
+    labels = (torch.arange(1000) < 5).long()
+    assert score(torch.eye(2)[labels], labels) == 100
+    with pytest.raises(Diverged, match="constant"):
+        score(torch.eye(2)[labels * 0], labels)
+    with pytest.raises(Diverged, match="non-finite"):
+        score(torch.full((1000, 2), float("nan")), labels)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"skipp": True}, "Did you mean 'skip'"),
+        ({"lr": "fast"}, "takes a number"),
+        ({"lr": True}, "takes a number"),
+        ({"epochs": float("nan")}, "takes a number"),
+        ({"batch": 2.5}, "whole number"),
+        ({"skip": "maybe"}, "is a switch"),
+        ({"views": 5}, "1, 2"),
+    ],
+)
+def test_a_bad_option_is_named(options, message):
+    with pytest.raises(UsageError, match=message):
+        check_options(options)
+
+
+def test_an_arm_that_does_not_fit_is_refused(digits):
+    with pytest.raises(UsageError, match="even"):
+        digits.configure(resolve("concat_relu2"), {"width1": 15})
+    with pytest.raises(UsageError, match="1400 training images"):
+        digits.configure(resolve("gelu"), {"batch": 5000})
+
+
+def test_a_preset_changes_only_for_data_that_needs_it_and_says_how():
+    reference = PRESETS["reference"]
+    assert fit(reference, 50_000, grey_safe=False) == (reference, [])
+    fitted, notes = fit(reference, 300, grey_safe=True)
+    assert fitted == replace(reference, batch=100, epochs=67, whiten_epochs=3 * 67 / 8, norm_eps=1e-4)
+    assert len(notes) == 3
+
+
+def test_a_preset_learns_a_small_grey_set_of_a_hundred_classes(tmp_path):
+    rng = np.random.default_rng(0)
+    patterns = rng.integers(64, 192, size=(100, 4, 4)).repeat(4, axis=1).repeat(4, axis=2)
+    labels = np.arange(500) % 100
+    images = (patterns[labels] + rng.normal(0, 10, (500, 16, 16))).astype(np.uint8)
+    np.savez(
+        tmp_path / "set.npz",
+        x_train=images[:300],
+        y_train=labels[:300],
+        x_test=images[300:],
+        y_test=labels[300:],
+    )
+    assert run(VisionTask(tmp_path / "set.npz", image_size=16, flip=False), "gelu")[0].score > 50
