@@ -30,8 +30,10 @@ if TYPE_CHECKING:
     from actlab.results import Result as Result
     from actlab.results import judge as judge
     from actlab.tasks.vision.saved import load as load
+    from actlab.tools.sparsity import sparsity as sparsity
     from actlab.tools.swap import swap as swap
     from actlab.tools.swap_result import SwapWarning as SwapWarning
+    from actlab.tools.watch import watch as watch
 
 # Exports load on first use, so that `import actlab` and `actlab --help` do not wait for torch.
 _EXPORTS = {
@@ -55,6 +57,8 @@ _EXPORTS = {
     "smelu": "activations",
     "UsageError": "errors",
     "swap": "tools.swap",
+    "watch": "tools.watch",
+    "sparsity": "tools.sparsity",
     "SwapWarning": "tools.swap_result",
     "compare": "lab.comparison",
     "reproduce": "lab.published",

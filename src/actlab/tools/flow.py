@@ -39,6 +39,10 @@ class Step:
             step.users.append(self)
 
 
+Observer = Callable[[Step, list[Tensor], Tensor], None]
+"""Takes a step as it happens, with its inputs and its output."""
+
+
 class _Mark(nn.Module):
     """Stands at one site, so that sites that share an instance can be told apart."""
 
@@ -148,11 +152,11 @@ def _trace_branch(module: nn.Module, name: str, tracer: _Tracer) -> list[Step]:
     return list(steps.values())
 
 
-def record(model: nn.Module, sites: list[Site], example: Any) -> list[Step]:
+def record(model: nn.Module, sites: list[Site], example: Any, observe: Observer | None = None) -> list[Step]:
     """Run the model once, in evaluation mode, and leave it as it was."""
     if any(nn.parameter.is_lazy(p) for p in model.parameters()):
         raise UsageError("The model has lazy layers that have no shape yet. Call it once first.")
-    recorder = _Recorder()
+    recorder = _Recorder(observe)
     with rehearsal(model):
         _mark(sites)
         for module in model.modules():
@@ -165,8 +169,9 @@ def record(model: nn.Module, sites: list[Site], example: Any) -> list[Step]:
 
 
 class _Recorder(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, observe: Observer | None) -> None:
         super().__init__()
+        self.observe = observe
         self.steps: list[Step] = []
         self.made_by = WeakIdKeyDictionary()
         self.stack: list[nn.Module] = []
@@ -181,6 +186,10 @@ class _Recorder(TorchFunctionMode):
             step.shape = None if outputs[0].is_nested else tuple(outputs[0].shape)
             for output in outputs:
                 self.made_by[output] = step
+            if self.observe:
+                self.layers_open += 1  # What the observer computes is no part of the model.
+                self.observe(step, _tensors(arguments), outputs[0])
+                self.layers_open -= 1
 
     def enter(self, module: nn.Module, args: Any) -> None:
         self.stack.append(module)

@@ -21,6 +21,8 @@ _LOOKS_LIKE_ONE = re.compile(
     r"(^|_)act(iv\w*|fn|func)?(_|\d|$)|nonlin|non_lin|elu|silu|swish|mish|sigmoid|tanh"
 )
 
+_MOST_CALLS = 64
+
 Patterns = str | Iterable[str] | None
 
 
@@ -55,7 +57,7 @@ class Call:
 
     @property
     def name(self) -> str:
-        return join(self.path, f"{self.function}()")
+        return call_name(self.path, self.function)
 
 
 @dataclass
@@ -64,6 +66,8 @@ class Survey:
 
     sites: list[Site] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
+    paths: dict[nn.Module, str] = field(default_factory=dict)
+    """Every module that is not an activation or a part of one."""
 
     @property
     def hidden(self) -> list[Site]:
@@ -71,12 +75,12 @@ class Survey:
 
 
 def survey(model: nn.Module) -> Survey:
-    found, seen = Survey(), set()
+    found = Survey()
 
     def visit(path: str, owner: nn.Module) -> None:
-        if id(owner) in seen:
+        if owner in found.paths:
             return
-        seen.add(id(owner))
+        found.paths[owner] = path
         if isinstance(owner, torch.jit.ScriptModule):
             found.calls.append(Call(path, owner, "forward", "TorchScript hides whatever activations it has"))
             return
@@ -136,6 +140,15 @@ def label(activation: Any) -> str:
 
 def join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
+
+
+def call_name(path: str, function: str) -> str:
+    return join(path, f"{function}()")
+
+
+def nth_call(site: str, count: int) -> str:
+    """The name for one call of a site in a forward pass. The later calls of a long loop share one."""
+    return site if count == 1 else f"{site}#{count}" if count < _MOST_CALLS else f"{site}#{_MOST_CALLS}+"
 
 
 def listed(patterns: Patterns) -> list[str]:
