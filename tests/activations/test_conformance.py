@@ -37,19 +37,17 @@ def leaf(values, path, dtype=torch.float32):
 
 def test_error_is_at_most_twice_that_of_pytorch(name, path, dtype):
     module, plain = pair(name, path, channels=77)
-    x = (torch.randn(23, 77, device=path.device) * torch.logspace(-3, 1, 23)[:, None].to(path.device)).to(
-        dtype
-    )
+    x = (torch.randn(23, 77) * torch.logspace(-3, 1, 23)[:, None]).to(path.device, dtype)
     ours, theirs, exact = (
         both_ways(*case, module) for case in [(module, x), (plain, x), (plain, x.double())]
     )
     assert len(path.launches) == 2 * path.has_kernel
     assert ours[0].dtype == ours[1].dtype == dtype
-    # The interpreter cuts bf16 short where a GPU rounds it.
-    factor = 4 if (path.name, dtype) == ("interpreter", torch.bfloat16) else 2
+    # The interpreter cuts bf16 short where a GPU rounds it, which can cost the last bit.
+    cut = (path.name, dtype) == ("interpreter", torch.bfloat16)
     for mine, pytorch, truth in zip(ours, theirs, exact, strict=True):
-        slack = 1e-6 * max(1, truth.abs().max())
-        assert (mine - truth).abs().max() <= factor * (pytorch - truth).abs().max() + slack
+        slack = (2**-7 if cut else 1e-6) * max(1, truth.abs().max())
+        assert (mine - truth).abs().max() <= 2 * (pytorch - truth).abs().max() + slack
     for mine, truth in zip(ours[:2], exact[:2], strict=True):
         if path.name != "plain":  # With fp32 inside, small elements are right too, and not only the largest.
             assert_close(mine.double(), truth.double(), rtol=4 * torch.finfo(dtype).eps, atol=4e-6)
