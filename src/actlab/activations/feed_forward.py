@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from actlab.activations import dispatch
 from actlab.activations.definition import Activation
 from actlab.activations.eligible import ordinary
 from actlab.activations.modules import ActivationModule
@@ -50,16 +51,15 @@ class FeedForward(nn.Module):
             return self.down(self.activation(inputs[0]))
         gate, up = inputs
         # A square can overflow fp16 although its product with `up` does not.
-        gate = gate.float() if gate.dtype == torch.float16 else gate
+        gate = gate.float() if gate.dtype is torch.float16 else gate
         return self.down((self.activation(gate) * up).to(up.dtype))
 
     def _fused(self, inputs: list[Tensor]) -> Tensor | None:
         """The rest of the block in one step; None if that would skip anything that the modules do."""
-        from actlab.activations import fused
-
         module, down, first = self.activation, self.down, inputs[0]
         if not (
             isinstance(module, ActivationModule)
+            and (torch.is_grad_enabled() or dispatch.worth_fusing(module.activation, first))
             and _unmodified(module, ActivationModule)
             and _unmodified(down, nn.Linear)
             and ordinary(down.weight)
@@ -68,6 +68,8 @@ class FeedForward(nn.Module):
             and first.shape[-1] * module.activation.expansion == down.weight.shape[1]
         ):
             return None
+        from actlab.activations import fused
+
         hidden = (*first.shape[:-1], down.weight.shape[1])
         if any(up.shape != hidden or up.dtype != first.dtype for up in inputs[1:]):
             return None

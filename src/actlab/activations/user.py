@@ -63,14 +63,19 @@ def _define(name: str, formula: Formula, concat: bool, learn: Mapping[str, float
         )
     starts = {key: float(start) for key, start in learn.items()}
     summary = (inspect.getdoc(formula) or "your own formula").splitlines()[0]
-    defined = Activation(name, formula, 2 if concat else 1, summary, starts)
-    x = torch.linspace(-2, 2, 32, device="cpu").reshape(4, 8)
+    return _tried(Activation(name, formula, 2 if concat else 1, summary, starts), complete=False)
+
+
+def _tried(defined: Activation, complete: bool) -> Activation:
+    """`defined`, if it behaves on a small tensor. Until its file is `complete`, helpers may be missing."""
+    name, x = defined.name, torch.linspace(-2, 2, 32, device="cpu").reshape(4, 8)
+    given = x.clone()
     try:
         with torch.random.fork_rng(devices=[]):
-            y = formula(x, **{key: x.new_full((1,), start) for key, start in starts.items()})
-    except NameError:  # It calls a helper that is defined further down.
-        return defined
+            y = defined.formula(given, **{key: x.new_full((1,), at) for key, at in defined.learn.items()})
     except Exception as error:
+        if isinstance(error, NameError) and not complete:
+            return defined
         raise UsageError(
             f"Activation {name!r} failed on a tensor: {type(error).__name__}: {error}. "
             "It must take a tensor of any shape and return one of the same shape."
@@ -81,6 +86,8 @@ def _define(name: str, formula: Formula, concat: bool, learn: Mapping[str, float
             f"Activation {name!r} must return a tensor of its input's shape, but gave {got} for (4, 8). "
             "For one that doubles the width, use @actlab.activation(concat=True)."
         )
+    if not torch.equal(given, x):
+        raise UsageError(f"Activation {name!r} overwrites its input. Write it without in-place operations.")
     return defined
 
 
@@ -89,14 +96,11 @@ def _function(defined: Activation) -> Formula:
 
     @wraps(defined.formula)
     def function(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        dim = -1
-        if defined.expansion == 2:
-            dim, args = (args[0], args[1:]) if args and not defined.learn else (kwargs.pop("dim", -1), args)
+        dim = kwargs.pop("dim", -1) if defined.expansion == 2 else -1
         if args or kwargs or defined.learn:  # Kernels are made for the formula as its module calls it.
-            bound = {**dict(list(defined.learn.items())[len(args) :]), **kwargs}
-            starts = {key: x.new_tensor(bound[key]) for key in bound if key not in kwargs}
+            starts = {key: x.new_tensor(at) for key, at in list(defined.learn.items())[len(args) :]}
             wide = torch.cat([x, -x], dim) if defined.expansion == 2 else x
-            return defined.formula(wide, *args, **{**bound, **starts})
+            return defined.formula(wide, *args, **(starts | kwargs))
         return apply(defined, x, dim)
 
     function.activation = defined  # type: ignore[attr-defined]
@@ -117,8 +121,8 @@ def load(spec: str) -> Activation:
         raise unknown(f"function in {file}:", name, own)
     decorated = getattr(members[name], "activation", None)
     if isinstance(decorated, Activation):
-        return replace(decorated, name=spec)
-    return _define(spec, members[name], concat=False, learn={})
+        return _tried(replace(decorated, name=spec, builtin=False), complete=True)
+    return _tried(_define(spec, members[name], concat=False, learn={}), complete=True)
 
 
 def _run(path: Path) -> ModuleType:

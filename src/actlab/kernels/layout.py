@@ -64,8 +64,8 @@ def _order(shape: Sizes, strides: Sizes, halves: int) -> list[int]:
         return order
     # `cat` keeps channels-last and makes all else contiguous.
     channels_last = [0, *natural[2:], 1]
-    alike = [axis for axis in order if shape[axis] > 1] == [axis for axis in channels_last if shape[axis] > 1]
-    return channels_last if alike and len(shape) in (4, 5) else natural
+    actual, first, last = ([a for a in each if shape[a] > 1] for each in (order, natural, channels_last))
+    return channels_last if len(shape) in (4, 5) and actual == last != first else natural
 
 
 def _dense(shape: Sizes, order: Sequence[int]) -> Sizes:

@@ -25,7 +25,7 @@ SHAPES = {
     "cpu": [(24, 200), (500, 1000), (4096, 4096)],
     "cuda": [(64, 1024), (3000, 3000), (16384, 4096)],
 }
-BLOCKS = {"cpu": [(1024, 768)], "cuda": [(16384, 768), (8192, 4096)]}
+BLOCKS: dict[str, list[tuple[int, ...]]] = {"cpu": [(1024, 768)], "cuda": [(16384, 768), (8192, 4096)]}
 """Tokens and width. The hidden width is four times that."""
 
 Timed = Callable[[], object]

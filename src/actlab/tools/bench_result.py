@@ -112,7 +112,7 @@ class Benchmark:
             axes.set(title=title, ylim=(max(map(len, panels.values())) - 0.5, -0.5))
             axes.margins(x=0.12)
             axes.spines[["top", "right"]].set_visible(False)
-        figure.legend(bars.values(), bars, loc="outside lower center", ncols=3, frameon=False)
+        figure.legend(list(bars.values()), list(bars), loc="outside lower right", ncols=3, frameon=False)
         figure.suptitle(f"Times as fast as the plain expression, forward plus backward\n{self._setting}")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,40 @@
+"""Compile the Triton kernels of every activation for an H100 (sm_90). Needs no GPU.
+
+Fails if a kernel does not compile, or does not move its tensors 16 bytes at a time.
+With --quick: for each activation, only the kernel that does the most.
+"""
+
+import sys
+from itertools import product
+
+import torch
+
+from actlab import activations
+from actlab.kernels import gpu
+from actlab.kernels.expr import trace
+from actlab.kernels.program import DTYPES, Job
+
+# Gated, forward, backward. A block's backward kernel does the forward pass again.
+MODES = [(gated, *way) for gated in (False, True) for way in [(True, False), (False, True), (True, True)]]
+
+
+def main() -> None:
+    quick = "--quick" in sys.argv
+    cases = product(
+        activations.names(), [torch.bfloat16] if quick else DTYPES, MODES[-1:] if quick else MODES
+    )
+    count = 0
+    for name, dtype, mode in cases:
+        each = activations.resolve(name)
+        graph = trace(each.formula, list(each.learn))
+        job = Job(graph, dtype, each.expansion, len(each.learn), each.per_channel, *mode)
+        tile_cols = 128 if each.expansion == 2 or each.per_channel else 2048
+        ptx = gpu.compile_for(job, gpu.Variant(tile_cols, 16 // dtype.itemsize), 90).asm["ptx"]
+        if not all(f"{access}.global.v4" in ptx for access in ("ld", "st")):
+            sys.exit(f"{name} in {dtype} {mode} does not use vector loads and stores.")
+        count += 1
+    print(f"{count} kernels compiled for sm_90")
+
+
+if __name__ == "__main__":
+    main()
