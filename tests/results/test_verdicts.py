@@ -111,7 +111,7 @@ def test_an_inconclusive_result_counts_the_seeds_it_needs():
 def test_no_difference_needs_a_margin():
     scores = exactly(94, 0.15, 5)
     assert first(scores, scores).seeds_needed is None
-    assert "margin" in first(scores, scores).reason
+    assert "margin" in str(judge({"a": scores, "b": scores}))
     needed = first(scores, scores, margin=0.2).seeds_needed
     draws = np.random.default_rng(0).normal(94, 0.15, (400, 2, needed))
     assert 0.74 < np.mean([first(*draw, margin=0.2).verdict == "equivalent" for draw in draws]) < 0.87

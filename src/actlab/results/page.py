@@ -2,7 +2,6 @@
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from actlab import __version__
 from actlab.results import plots, words
 from actlab.results.result import Result
 from actlab.results.rows import last_line, score_of
@@ -19,7 +18,7 @@ _TEMPLATES.globals |= {"words": words, "plots": plots, "last_line": last_line, "
 
 def page(result: Result) -> str:
     template = _TEMPLATES.get_template("report.html")
-    return template.render(result=result, numbers=words.Numbers(result), version=__version__)
+    return template.render(result=result, numbers=words.Numbers(result))
 
 
 def fragment(result: Result) -> str:

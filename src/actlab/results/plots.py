@@ -32,11 +32,11 @@ class Axis:
     """`low` and `high` are then logarithms."""
 
     @classmethod
-    def around(cls, values: Iterable[float]) -> "Axis":
-        """An axis that holds `values` with a little room; logarithmic if they span over two decades."""
+    def around(cls, values: Iterable[float], may_be_log: bool = True) -> "Axis":
+        """An axis that holds `values` with a little room; logarithmic if they span a factor over 20."""
         clipped = np.clip(list(values), -1e300, 1e300)
         low, high = float(clipped.min()), float(clipped.max())
-        if log := 0 < 100 * low < high:
+        if log := may_be_log and 0 < 20 * low < high:
             low, high = math.log10(low), math.log10(high)
         room = max(0.05 * (high - low), 1e-6 * abs(high), 1e-300) if high > low else 0.01 * abs(high) + 1e-9
         return cls(low - room, high + room, log)
@@ -49,7 +49,7 @@ class Axis:
 
     @property
     def ticks(self) -> list[tuple[float, str]]:
-        """(position, label) for at most six round values."""
+        """(position, label) for a few round values."""
         rough = self.high / 6 - self.low / 6
         unit = 10.0 ** math.floor(math.log10(rough))
         step = max(next(unit * size for size in (1, 2, 5, 10) if unit * size >= rough), self.log)
@@ -57,6 +57,9 @@ class Axis:
             step * index for index in range(math.ceil(self.low / step), math.floor(self.high / step) + 1)
         ]
         values = [10.0**mark for mark in marks] if self.log else marks
+        if self.log and len(values) < 4:
+            threes = (3 * 10.0**mark for mark in range(math.floor(self.low), math.ceil(self.high)))
+            values += [value for value in threes if 0 <= self.at(value) <= 100]
         return [(self.at(value), f"{value:.4g}" if self.log else f"{value:.8g}") for value in values]
 
 
@@ -92,7 +95,7 @@ def curves(result: Result) -> dict[str, Any] | None:
         return None
     # A run that explodes must not flatten the others: it leaves through the top.
     healthy = [curve for _, _, diverged, curve in lines if not diverged] or [line[-1] for line in lines]
-    x = Axis.around([0.0, *np.concatenate([line[-1][0] for line in lines]).tolist()])
+    x = Axis.around(np.concatenate([line[-1][0] for line in lines]).tolist(), may_be_log=False)
     y = Axis.around(np.concatenate([values for _, values in healthy]).tolist())
     drawn = [
         {
@@ -122,7 +125,7 @@ def score_against_time(result: Result) -> dict[str, Any] | None:
     rows = [(label, row) for label, row in labelled_rows(result) if row.seconds is not None]
     if not rows:
         return None
-    x = Axis.around([0.0, *(row.seconds or 0.0 for _, row in rows)])
+    x = Axis.around(room * (row.seconds or 0.0) for _, row in rows for room in (0.8, 1.1))
     y = Axis.around(
         end for _, row in rows for end in (row.ci95 if len(row.values) > 2 and row.ci95 else row.values)
     )

@@ -9,6 +9,7 @@ from actlab.results.record import Study
 from actlab.results.rows import Interval, Row
 
 Verdict = Literal["better", "worse", "equivalent", "inconclusive"]
+TOO_CLOSE = f"needs {stats.MOST_SEEDS:,}+ seeds"
 
 
 @dataclass(frozen=True)
@@ -88,15 +89,14 @@ def _what_is_needed(found: Comparison, arm: Row, base: Row, study: Study, family
     if not have:
         return replace(found, reason="no run finished")
     if have == 1:
-        return replace(found, reason="needs 2 or more further seeds")
+        return replace(found, reason="needs 2+ more seeds")
     if found.difference is None or arm.variance is None or base.variance is None:
         return replace(found, reason="scores too large to compare")
     if arm.variance + base.variance < sys.float_info.min:
         return replace(found, reason="all scores are equal")
     needed = stats.seeds_needed(found.difference, arm.variance, base.variance, have, family, study.margin)
     if needed is None:
-        advice = "a wider margin" if study.margin else "a margin"
-        return replace(found, reason=f"needs over {stats.MOST_SEEDS:,} seeds, or {advice}")
+        return replace(found, reason=TOO_CLOSE)
     more = needed - have
     reason = f"needs {more:,} more seed{'s' * (more > 1)}"
     return replace(found, reason=reason, seeds_needed=needed, more_seeds=more)

@@ -7,7 +7,7 @@ from typing import Any
 
 from actlab.results.result import Result
 from actlab.results.rows import Interval, Row, distinct
-from actlab.results.verdicts import Comparison
+from actlab.results.verdicts import TOO_CLOSE, Comparison
 
 NOTHING = "-"
 
@@ -38,7 +38,10 @@ class Numbers:
         if value is None:
             return NOTHING
         text = format(value, sign + (self.format if abs(value) < 1e7 else ".4g"))
-        return f"{text} ± {self((interval[1] - interval[0]) / 2)}" if interval else text
+        if not interval:
+            return text
+        half = (interval[1] - interval[0]) / 2
+        return f"{text} ± {half:.0f}" if 100 <= half < 1e7 else f"{text} ± {self(half)}"
 
 
 def duration(seconds: float | None) -> str:
@@ -182,7 +185,13 @@ def footnotes(result: Result) -> Iterator[str]:
         corrected = f"{result.family} comparisons and for " if result.family > 1 else ""
         margin = f" Equivalent means surely within {study.margin:g}." if study.margin else ""
         yield f"A difference's interval is corrected for {corrected}seeds added later.{margin}"
-    if any(one.seeds_needed for one in result.comparisons + result.equal_time_comparisons):
+    comparisons = result.comparisons + result.equal_time_comparisons
+    if result.family and max(len(row.values) for row in result.arms) in (1, 2):
+        yield "Fewer than three seeds can decide almost nothing."
+    if any(one.reason == TOO_CLOSE for one in comparisons):
+        wider = "wider " if study.margin else ""
+        yield f"Arms too close to tell apart can be shown equivalent with a {wider}margin."
+    if any(one.seeds_needed for one in comparisons):
         yield "Seeds needed are for each arm, for 80% power if the difference and spreads seen so far hold."
     if any(row.seconds is not None for row in result.arms):
         compiling = sum(record.compile_seconds or 0.0 for record in result.records)
