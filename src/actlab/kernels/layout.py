@@ -62,10 +62,11 @@ def _order(shape: Sizes, strides: Sizes, halves: int) -> list[int]:
     order = [next(moving) if strides[axis] else axis for axis in natural]
     if halves == 1:
         return order
-    # `cat` keeps channels-last and makes all else contiguous.
+    if len(shape) not in (4, 5):  # `cat` keeps channels-last, and makes all else contiguous.
+        return natural
     channels_last = [0, *natural[2:], 1]
     actual, first, last = ([a for a in each if shape[a] > 1] for each in (order, natural, channels_last))
-    return channels_last if len(shape) in (4, 5) and actual == last != first else natural
+    return channels_last if actual == last != first else natural
 
 
 def _dense(shape: Sizes, order: Sequence[int]) -> Sizes:

@@ -97,7 +97,7 @@ class Benchmark:
             panels.setdefault(row.size if row.kind == "activation" else f"blocks, {row.size}", []).append(row)
         height = 1.6 + 0.34 * max(map(len, panels.values()))
         figure = Figure(figsize=(max(7, 3.6 * len(panels)), height), layout="constrained")
-        bars = {}
+        bars: dict[str, Any] = {}
         for index, (title, rows) in enumerate(panels.items(), 1):
             axes = figure.add_subplot(1, len(panels), index)
             shown = [each for each in _COLOURS if any(each in row.microseconds for row in rows)]
@@ -105,14 +105,16 @@ class Benchmark:
                 ran = {at: row.microseconds for at, row in enumerate(rows) if each in row.microseconds}
                 centres = [at + 0.8 * ((place + 0.5) / len(shown) - 0.5) for at in ran]
                 speeds = [times["plain"] / times[each] for times in ran.values()]
-                bars[_LABELS[each]] = axes.barh(centres, speeds, 0.8 / len(shown), color=_COLOURS[each])
-                axes.bar_label(bars[_LABELS[each]], fmt="%.1f" if max(speeds) > 3 else "%.2f", fontsize=7)
+                bars[each] = axes.barh(
+                    centres, speeds, 0.8 / len(shown), color=_COLOURS[each], label=_LABELS[each]
+                )
+                axes.bar_label(bars[each], fmt="%.1f" if max(speeds) > 3 else "%.2f", fontsize=7)
             axes.axvline(1, color="grey", linewidth=0.8, zorder=0)
             axes.set_yticks(range(len(rows)), [row.label for row in rows], parse_math=False)
             axes.set(title=title, ylim=(max(map(len, panels.values())) - 0.5, -0.5))
             axes.margins(x=0.12)
             axes.spines[["top", "right"]].set_visible(False)
-        figure.legend(list(bars.values()), list(bars), loc="outside lower right", ncols=3, frameon=False)
+        figure.legend(handles=list(bars.values()), loc="outside lower center", ncols=3, frameon=False)
         figure.suptitle(f"Times as fast as the plain expression, forward plus backward\n{self._setting}")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
