@@ -49,6 +49,7 @@ def test_always_diverging_is_worse_but_one_seed_decides_nothing():
     assert first([nan, nan], [nan, nan]).verdict == "inconclusive"
     assert first([1, nan], [nan, nan]).verdict == "inconclusive"
     assert first([1], [nan]).verdict == "inconclusive"
+    assert "more seeds" in first([1], [nan]).reason
 
 
 def test_diverging_far_more_often_is_worse():

@@ -10,6 +10,7 @@ from actlab.results.rows import Interval, Row
 
 Verdict = Literal["better", "worse", "equivalent", "inconclusive"]
 TOO_CLOSE = f"needs {stats.MOST_SEEDS:,}+ seeds"
+_TOO_FEW = "needs 2+ more seeds"
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ def compare_rows(arm: Row, base: Row, study: Study, family: int) -> Comparison:
     found = _measure(arm, base, study, family)
     if not arm.records or not base.records:
         return replace(found, reason="no runs yet")
+    if min(arm.runs, base.runs) == 1 and not (arm.errors or base.errors):
+        return replace(found, reason=_TOO_FEW)
 
     # Swapping the two rows swaps "better" and "worse", so each rule is written once.
     sides: list[tuple[Row, Row, Verdict, Verdict, str]] = [
@@ -89,7 +92,7 @@ def _what_is_needed(found: Comparison, arm: Row, base: Row, study: Study, family
     if not have:
         return replace(found, reason="no run finished")
     if have == 1:
-        return replace(found, reason="needs 2+ more seeds")
+        return replace(found, reason=_TOO_FEW)
     if found.difference is None or arm.variance is None or base.variance is None:
         return replace(found, reason="scores too large to compare")
     if arm.variance + base.variance < sys.float_info.min:
