@@ -202,3 +202,10 @@ def test_a_damaged_pickle_raises_only_value_error(data):
     except ValueError:
         return
     assert result.dtype.kind in "iu"
+
+
+def test_batches_without_class_names_go_by_number(noise, tmp_path):
+    parts = dict.fromkeys(["train", "test"], (noise(10), np.arange(10)))
+    folder = batches("cifar10", parts, tmp_path / "cifar")
+    (folder / "batches.meta.txt").write_text("\n")
+    assert load_images(folder).classes == tuple("0123456789")

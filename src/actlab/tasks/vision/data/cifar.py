@@ -94,7 +94,7 @@ def _found(source: Path, layout: Layout, contents: Mapping[str, bytes]) -> Found
         return Part(title, np.concatenate(labels).astype(np.int64), read)
 
     parts = {"train": part(layout.train[0], layout.train), "test": part(layout.test, (layout.test,))}
-    if layout.names not in contents:
+    if not contents.get(layout.names, b"").strip():
         return Found(parts)
     return Found(parts, _class_names(source / layout.names, contents[layout.names], layout))
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from io import BytesIO
+from io import BytesIO, FileIO
 from itertools import islice
 from pathlib import Path
 
@@ -74,6 +74,10 @@ def read_images(files: Iterable[tuple[str, str | bytes]], count: int, size: int)
     def read(job: tuple[int, tuple[str, str | bytes]]) -> None:
         row, (name, file) = job
         try:
+            if isinstance(file, str):
+                # One read of the whole file is quicker than Pillow's many small ones.
+                with FileIO(file) as stream:
+                    file = stream.readall()
             pixels[row] = read_image(file, size)
         except UnidentifiedImageError:
             faults.append(f"{name!r}: not an image in a known format")
@@ -81,7 +85,7 @@ def read_images(files: Iterable[tuple[str, str | bytes]], count: int, size: int)
             faults.append(f"{name!r}: {error}")
 
     jobs = enumerate(files)
-    progress = tqdm(total=count, desc="Reading images", unit="", delay=2, mininterval=1, leave=False)
+    progress = tqdm(total=count, desc="Reading images", unit=" images", delay=2, mininterval=1, leave=False)
     with progress, ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
         while batch := list(islice(jobs, _FILES_AT_ONCE)):
             large = any(_length(file) > _THREADED_FILE_BYTES for _, (_, file) in batch[::32])
