@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from actlab.tools.dead import MOSTLY_DEAD
 from actlab.tools.history import DEAD, FLAT, GRADIENT, INPUT, MISSING, OUTPUT, SCALE, History
 
 LARGE = 1e3
@@ -16,7 +17,6 @@ ENORMOUS = 1e8
 GROWTH, WINDOW = 100, 20
 """An explosion is a rise by this factor within this many steps."""
 VANISHED = 1e-6
-MOSTLY_DEAD = 0.9
 PATIENCE = 5
 """Dead units and vanished gradients have to last this many steps: zero-initialised layers begin that way."""
 
@@ -62,7 +62,7 @@ class Examination:
     ) -> None:
         self.names = [name for name in history.columns if name != OUTPUT] + [OUTPUT]
         self.table = history.table[:, :, [history.columns[name] for name in self.names]]
-        self.steps, self.scale = history.steps, self.table[SCALE]
+        self.steps, self.scale, self.window = history.steps, self.table[SCALE], WINDOW * history.every
         self.hidden, self.squares, self.halves = hidden, squares, halves
 
     def diagnose(self) -> Diagnosis | None:
@@ -91,7 +91,7 @@ class Examination:
             return self._at("overflow", row, column, "the model was given inf or NaN", "data")
         if row and len(backward := np.flatnonzero(np.isinf(self.table[GRADIENT, row - 1]))):
             evidence = "its gradient was inf or NaN, and that reached the weights"
-            return self._at("overflow", row - 1, backward[-1], evidence, "skip")
+            return self._at("overflow", row - 1, max(backward[-1], 1), evidence, "skip")
         remedies, evidence = self._too_large(row, column), "its values are inf or NaN"
         if self.names[column] in self.halves:
             evidence += " in float16"
@@ -104,7 +104,8 @@ class Examination:
             flat, shares = self.table[FLAT, :, column], self.table[DEAD, :, column]
             readings = np.flatnonzero(shares != MISSING)
             start = _lasting(shares[readings] >= MOSTLY_DEAD)
-            starts = [_lasting(flat == 1), None if start is None else int(readings[start])]
+            confirmed = start is not None and len(readings) - start >= 3
+            starts = [_lasting(flat == 1), int(readings[start]) if confirmed else None]
             row = min((start for start in starts if start is not None), default=None)
             if name in self.hidden and row is not None and self._has_lasted(row):
                 found.append((row, column, 1.0 if flat[-1] == 1 else shares[readings[-1]]))
@@ -118,9 +119,9 @@ class Examination:
         rows = np.flatnonzero((self.table[GRADIENT, :, 1:-1] != MISSING).any(axis=1))
         gradients = self.table[GRADIENT, rows]
         top = np.where(np.isinf(gradients).any(axis=1), 0, gradients.max(axis=1))[:, None]
-        # A gradient that vanishes starves every earlier site too. A branch that is merely gated off does not.
+        # A gradient that vanishes starves all before it. One into a scaled-down residual branch does not.
         starved = np.logical_and.accumulate(gradients < VANISHED * top, axis=1) & (gradients != MISSING)
-        start = _lasting(starved.any(axis=1))
+        start = _lasting(starved[:, 1:].any(axis=1))
         if start is None or not self._has_lasted(rows[start]):
             return None
         column = int(np.flatnonzero(starved[start])[-1])
@@ -128,25 +129,13 @@ class Examination:
         return self._at("vanishing gradient", rows[start], column, evidence, "norms")
 
     def _explosion(self, end: Diagnosis | None) -> Diagnosis | None:
-        given = self.scale[:, 0]
-        scale = self.scale / max(
-            1, np.median(given[np.isfinite(given)] if np.isfinite(given).any() else 1) / 10
-        )
+        given = self.scale[np.isfinite(self.scale[:, 0]), 0]
+        scale = self.scale / max(1, np.median(given) / 10 if len(given) else 1)  # Large inputs are no fault.
         scale[:, 0] = MISSING
         large = (scale > LARGE) & np.isfinite(scale)
-        # Only the latest spell of large values counts, if it lasts to the end or leads to the failure.
-        stop = (
-            int(np.searchsorted(self.steps, end.step, "left" if end.kind == "overflow" else "right"))
-            if end
-            else len(scale)
-        )
-        spell = np.flatnonzero(large[:stop].any(axis=1))
-        if not len(spell) or (end.step - self.steps[spell[-1]] > WINDOW if end else spell[-1] != stop - 1):
-            return None
-        breaks = np.flatnonzero((np.diff(self.steps[spell]) > WINDOW) & (np.diff(spell) > 1))
-        spell = spell[breaks[-1] + 1 if len(breaks) else 0 :]
+        spell = self._last_spell(large.any(axis=1), end)
         for row in spell:
-            earlier = scale[np.searchsorted(self.steps, self.steps[row] - WINDOW) : row + 1]
+            earlier = scale[np.searchsorted(self.steps, self.steps[row] - self.window) : row + 1]
             usual = np.where(earlier > 0, earlier, np.inf).min(axis=0).clip(min=1)
             # Some trained networks hold huge values from the start, but their output stays small.
             born = row == 0 and bool((scale[:WINDOW, -1] > LARGE).any())
@@ -154,16 +143,25 @@ class Examination:
             runaway[-1] &= born or end is not None  # An output may rise fast to meet large targets.
             if runaway.any() and (end or born or (scale[-1] > GROWTH * usual)[runaway].any()):
                 return self._exploded(row, int(runaway.argmax()))
-        if (scale[stop - 1] > ENORMOUS).any():
+        if len(spell) and (scale[spell[-1]] > ENORMOUS).any():
             return self._exploded(spell[0], int(large[spell[0]].argmax()))
         return None
+
+    def _last_spell(self, large: np.ndarray, end: Diagnosis | None) -> np.ndarray:
+        """The rows of the spell of large values that leads up to the failure, or else lasts to the end."""
+        last, slack = (end.step, self.window) if end else (self.steps[-1], 0)
+        rows = np.flatnonzero(large & (self.steps <= last) & np.isfinite(self.scale).all(axis=1))
+        if not len(rows) or last - self.steps[rows[-1]] > slack:
+            return rows[:0]
+        breaks = np.flatnonzero((np.diff(self.steps[rows]) > self.window) & (np.diff(rows) > 1))
+        return rows[breaks[-1] + 1 if len(breaks) else 0 :]
 
     def _exploded(self, row: int, column: int) -> Diagnosis:
         evidence = f"its values reach {self.scale[row, column]:.1e}"
         return self._at("explosion", row, column, evidence, *self._too_large(row, column))
 
     def _has_lasted(self, row: int) -> bool:
-        return bool(self.steps[-1] - self.steps[row] + 1 >= PATIENCE)
+        return bool(len(self.steps) - row >= PATIENCE)
 
 
 def _lasting(flags: np.ndarray) -> int | None:

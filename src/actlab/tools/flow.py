@@ -1,6 +1,7 @@
 """Which layer feeds which: traced from the model's code, or recorded while it runs on an example."""
 
 import inspect
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -41,6 +42,15 @@ class Step:
 
 Observer = Callable[[Step, list[Tensor], Tensor], None]
 """Takes a step as it happens, with its inputs and its output."""
+
+
+def calls_by_site(steps: list[Step]) -> dict[Site, list[Step]]:
+    """Empty for a site that has no step."""
+    calls = defaultdict(list)
+    for step in steps:
+        if step.site:
+            calls[step.site].append(step)
+    return calls
 
 
 class _Mark(nn.Module):

@@ -8,7 +8,7 @@ from typing import cast
 import torch
 from torch import nn
 
-from actlab.tools.flow import Step
+from actlab.tools.flow import Step, calls_by_site
 from actlab.tools.sites import Site
 
 _CONVOLUTIONS = nn.modules.conv._ConvNd
@@ -88,7 +88,7 @@ def _normalises(step: Step) -> bool:
 
 class Planner:
     def __init__(self, model: nn.Module, steps: list[Step]) -> None:
-        self.steps = steps
+        self.calls = calls_by_site(steps)
         self.names = {module: name for name, module in model.named_modules()}
         self.holders = Counter(id(p) for module in model.modules() for p in module._parameters.values())
         self.parents = Counter(child for module in model.modules() for child in module.children())
@@ -98,7 +98,7 @@ class Planner:
         }
 
     def feed(self, site: Site, halving: bool) -> Feed:
-        calls = [step for step in self.steps if step.site is site]
+        calls = self.calls[site]
         if not calls:
             raise UnclearError("no call of it was found")
         feed, passed = Feed(), list(calls)

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from actlab.errors import UsageError
 from actlab.tools import flow
@@ -118,6 +118,8 @@ def _arguments(model: nn.Module, batch: Any) -> Any:
         batch = tuple(batch[: max(required, 1)])
     elif isinstance(batch, Mapping):
         batch = dict(batch)
+    if not any(isinstance(leaf, Tensor) for leaf in tree_leaves(batch)):
+        raise UsageError(f"A batch must hold tensors, not {batch!r:.60}. Tokenise text first.")
     weight = next(model.parameters(), None)
     return batch if weight is None else tree_map_only(Tensor, lambda t: t.to(weight.device), batch)
 
@@ -169,6 +171,14 @@ class _Meter:
     def _without_padding(self, name: str, values: Tensor) -> Tensor:
         decoding = self.has_encoder and "decoder" in name.split(".")
         mask = self.inputs.get("decoder_attention_mask" if decoding else "attention_mask")
-        if isinstance(mask, Tensor) and not mask.is_floating_point() and mask.shape == values.shape[:-1]:
-            return values[mask.bool().to(values.device)]
-        return values
+        if (
+            not isinstance(mask, Tensor)
+            or mask.dim() != 2
+            or values.shape[:-1] not in (mask.shape, (mask.numel(),))
+        ):
+            return values
+        return (
+            values[mask.reshape(values.shape[:-1]).to(values.device) > 0]
+            if mask.any() and mask.min() >= 0
+            else values
+        )

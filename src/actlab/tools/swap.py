@@ -51,14 +51,14 @@ def swap(
     steps = None if example_input is None else _run_example(model, found, example_input)
     needs_flow = new.per_channel or any(site.expansion != new.expansion for site in chosen)
     followed = flow.trace(model, found.sites) if steps is None and needs_flow else steps or []
-    feeds = _plan(Planner(model, followed), chosen, new, has_example=steps is not None)
+    planner = Planner(model, followed)
+    feeds = _plan(planner, chosen, new, has_example=steps is not None)
     names = {module: name for name, module in model.named_modules()}
     result = SwapResult(new.name, [], skipped)
     for site in chosen:
         resized = [*feeds[site].layers, *feeds[site].norms] if site in feeds else []
-        entry = Swapped(
-            site.name, label(site.activation), _calls(model, site, steps), tuple(names[m] for m in resized)
-        )
+        calls = _count_calls(model, site) if steps is None else len(planner.calls[site])
+        entry = Swapped(site.name, label(site.activation), calls, tuple(names[m] for m in resized))
         result.swapped.append(entry)
 
     before = {id(p) for p in model.parameters()}
@@ -67,7 +67,7 @@ def swap(
         for site in chosen:
             if site in feeds:
                 resize(feeds[site], halving=new.expansion > site.expansion)
-            _install(model, site, _build(new, site, followed, result))
+            _install(model, site, _build(new, site, planner.calls[site], result))
         _leave_fused_paths(model, {site.owner for site in chosen})
         if steps is not None:
             _check(model, chosen, example_input, steps)
@@ -139,9 +139,7 @@ def _plan(planner: Planner, chosen: list[Site], new: Activation, has_example: bo
     )
 
 
-def _calls(model: nn.Module, site: Site, steps: list[flow.Step] | None) -> int:
-    if steps is not None:
-        return sum(step.site is site for step in steps)
+def _count_calls(model: nn.Module, site: Site) -> int:
     own = mentions(site.owner)
     named = any(site.attribute in mentions(module).names for module in _outwards(model, site))
     return max(own.attributes[site.attribute], int(named or own.indirect))
@@ -153,8 +151,8 @@ def _outwards(model: nn.Module, site: Site) -> list[nn.Module]:
     return [model.get_submodule(".".join(path[:depth])) for depth in reversed(range(len(path)))]
 
 
-def _build(new: Activation, site: Site, steps: list[flow.Step], result: SwapResult) -> ActivationModule:
-    layers = [layer_before(step) for step in steps if step.site is site]
+def _build(new: Activation, site: Site, calls: list[flow.Step], result: SwapResult) -> ActivationModule:
+    layers = [layer_before(call) for call in calls]
     units = {(unit_dim(layer), width_of(layer)) if layer else None for layer in layers}
     if len(units) == 1 and (found := units.pop()):
         return new(found[0], channels=found[1])

@@ -34,11 +34,16 @@ class Hook:
 class _Tapped:
     """Stands in for a function held in an attribute. A copied or saved model gets the function itself."""
 
-    def __init__(self, site: Site, listener: Listener) -> None:
-        self.function, self.names, self.listener = site.activation, [site.name], listener
+    def __init__(self, site: Site, calls: "_Calls") -> None:
+        self.function, self.names, self.calls = site.activation, [site.name], calls
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self.listener(self.names, result := self.function(*args, **kwargs))
+        self.calls.open({})  # What it calls is no further site.
+        try:
+            result = self.function(*args, **kwargs)
+        finally:
+            self.calls.close()
+        self.calls.listener(self.names, result)
         return result
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -78,18 +83,18 @@ class _Calls(TorchFunctionMode):
 
 def attach(stack: ExitStack, found: Survey, listener: Listener) -> None:
     """Report each activation's output to `listener` until `stack` closes."""
+    calls = _Calls(listener)
+    stack.callback(calls.abandon)  # An interrupt skips the closing hook.
     modules: dict[nn.Module, list[str]] = {}
     for site in found.sites:
         if not isinstance(site.activation, nn.Module):
-            tapped = vars(site.owner)[site.attribute] = _Tapped(site, listener)
+            tapped = vars(site.owner)[site.attribute] = _Tapped(site, calls)
             stack.callback(_untap, site, tapped)
         elif site.role != MIXING:
             modules.setdefault(site.activation, []).append(site.name)
 
     scopes = {module: function_sites(path, module) for module, path in found.paths.items()}
     if scopes := {module: functions for module, functions in scopes.items() if functions}:
-        calls = _Calls(listener)
-        stack.callback(calls.abandon)  # An interrupt skips the closing hook.
         for module in [*scopes, *modules]:  # The F.relu inside an nn.ReLU is no further site.
             names = {function: [name] for function, name in scopes.get(module, {}).items()}
             stack.enter_context(module.register_forward_pre_hook(Hook(partial(calls.open, names))))

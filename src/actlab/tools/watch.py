@@ -1,7 +1,6 @@
 """Watching the activations of any model from around its own training loop."""
 
 import warnings
-from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self
@@ -10,43 +9,45 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
+from torch.utils.hooks import RemovableHandle
 
 from actlab.errors import UsageError
 from actlab.tools import taps
 from actlab.tools.behaviour import HIDDEN, MIXING, is_square
+from actlab.tools.dead import DeadUnits
 from actlab.tools.diagnosis import Diagnosis, Examination
-from actlab.tools.history import DEAD, GRADIENT, INPUT, MISSING, MOST_ROWS, OUTPUT, SCALE, History, silent
-from actlab.tools.resize import is_weighted, unit_dim, width_of
+from actlab.tools.history import DEAD, GRADIENT, INPUT, MISSING, MOST_ROWS, OUTPUT, SCALE, History
 from actlab.tools.sites import nth_call, some, survey
 from actlab.tools.state import check_model, is_compiled
 
 _FLUSH_EVERY = 64
 _COUNT_UNITS_EVERY = 10
-_SAMPLES_A_UNIT = 64
-"""A unit is called dead only after this many chances to fire."""
 
 
-def watch(model: nn.Module) -> "Watch":
+def watch(model: nn.Module, *, every: int = 1) -> "Watch":
     """Use as `with actlab.watch(model) as w:` around a training loop, then `print(w.diagnosis())`.
 
-    Each forward pass with gradients on is a step. `print(w)` shows the latest readings at each site.
+    Each forward pass with gradients on is a step, and one step in `every` is read. `print(w)` shows the
+    latest readings at each site.
     """
-    return Watch(model)
+    return Watch(model, every)
 
 
 class Watch:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, every: int) -> None:
         check_model(model, "watch")
+        if not isinstance(every, int) or every < 1:
+            raise UsageError(f"every must be a whole number of steps, at least 1, not {every!r}.")
         self._model, self._found = model, survey(model)
-        self._history, self._stack = History(), ExitStack()
+        self._history, self._stack = History(every), ExitStack()
         sites = self._found.sites
         self._hidden = {s.name for s in sites if s.role == HIDDEN} | {call.name for call in self._found.calls}
         self._squares = {site.name for site in self._found.hidden if is_square(site.activation)}
         self._halves: set[str] = set()
         self._calls: dict[str, int] = {}
-        self._ranges: dict[int, tuple[Tensor, Tensor, int]] = {}
-        self._unit_dims: dict[int, int] = {}
-        self._depth, self._step_over = 0, True
+        self._units: dict[int, DeadUnits] = {}
+        self._layer_hooks: dict[nn.Module, RemovableHandle] = {}
+        self._depth, self._step_over, self._reading, self._counting = 0, True, False, False
         self.steps = 0
         """How many steps have been seen."""
         called = any(taps.function_sites(path, module) for module, path in self._found.paths.items())
@@ -63,6 +64,11 @@ class Watch:
         taps.attach(stack, self._found, self._on_site)
         stack.enter_context(model.register_forward_pre_hook(taps.Hook(self._on_input), with_kwargs=True))
         stack.enter_context(model.register_forward_hook(taps.Hook(self._on_output), always_call=True))
+        for layer in model.modules():
+            if layer._parameters and not layer._modules:
+                self._layer_hooks[layer] = stack.enter_context(
+                    layer.register_forward_hook(taps.Hook(self._on_layer))
+                )
         self._depth = 0
         return self
 
@@ -70,7 +76,10 @@ class Watch:
         self._stack.close()
 
     def _begin_step(self) -> None:
-        if self.steps % _FLUSH_EVERY == 0:
+        readings, between = divmod(self.steps, self._history.every)
+        self._reading = not between
+        self._counting = readings < _COUNT_UNITS_EVERY or (readings + 1) % _COUNT_UNITS_EVERY == 0
+        if self._reading and readings % _FLUSH_EVERY == 0:
             self._history.flush(self.steps)
             if len(self._history.steps) > MOST_ROWS:
                 found = self._examine()
@@ -83,7 +92,7 @@ class Watch:
         if _training_pass() and not self._depth:
             self._begin_step()
             self._depth = 1
-            if _measurable(first := next(iter(args or kwargs.values()), None)):
+            if self._reading and _measurable(first := next(iter(args or kwargs.values()), None)):
                 self._read(SCALE, self.steps, 0, first)
         elif not torch.compiler.is_compiling() and self._depth:
             self._depth += 1
@@ -92,25 +101,34 @@ class Watch:
         if torch.compiler.is_compiling() or not self._depth:
             return
         self._depth -= 1
-        if not self._depth:
-            self._step_over = True
-            parts = (
-                [result]
-                if isinstance(result, Tensor)
-                else tree_leaves(dict(result) if isinstance(result, Mapping) else result)
-            )
+        self._step_over = not self._depth
+        if self._step_over and self._reading:
+            parts = tree_leaves(result) if not isinstance(result, Tensor) else [result]
             # A loss is passed over: its size and its gradient say nothing of the network's.
             if (output := next((t for t in parts if _measurable(t) and t.numel() > 1), None)) is not None:
                 self._measure(OUTPUT, output)
 
+    def _on_layer(self, layer: nn.Module, args: Any, output: Any) -> None:
+        """Reads the gradient at the first layer that trains, and stops listening to the others."""
+        if _training_pass() and (self._reading or not self.steps) and _measurable(output) and output.grad_fn:
+            for other in [other for other in self._layer_hooks if other is not layer]:
+                self._layer_hooks.pop(other).remove()
+            output.grad_fn.register_prehook(
+                partial(self._on_gradient, max(self.steps, 1), 0, output.output_nr)
+            )
+
     def _on_site(self, names: list[str], output: Any) -> None:
-        if torch.compiler.is_compiling() or not _measurable(output):
+        if torch.compiler.is_compiling():
             return
-        if not self._depth:
-            if not _training_pass():
+        if not self._depth:  # The loop calls parts of the model, so only a backward pass ends a step.
+            if not (_training_pass() and _measurable(output)):
                 return
-            if self._step_over:  # The loop calls parts of the model, so only a backward pass ends a step.
+            if self._step_over:
                 self._begin_step()
+            if output.grad_fn is not None:
+                output.grad_fn.register_prehook(self._on_backward)
+        if not (self._reading and _measurable(output)):
+            return
         count = self._calls[names[0]] = self._calls.get(names[0], 0) + 1
         site = names[(count - 1) % len(names)]
         name = nth_call(site, (count - 1) // len(names) + 1)
@@ -118,10 +136,10 @@ class Watch:
             self._history.columns[name] = len(self._history.columns)
             for group in (self._hidden, self._squares):
                 group.update([name] if site in group else [])
+        if output.numel() == 1:  # A lone value would always look as if it rested at the lowest.
+            self._hidden.discard(name)
         column = self._measure(name, output)
-        if (
-            self.steps <= _COUNT_UNITS_EVERY or self.steps % _COUNT_UNITS_EVERY == 0
-        ) and name in self._hidden:
+        if self._counting and name in self._hidden:
             self._count_dead_units(site, column, output.detach())
 
     def _measure(self, name: str, tensor: Tensor) -> int:
@@ -133,8 +151,10 @@ class Watch:
             tensor.grad_fn.register_prehook(partial(self._on_gradient, self.steps, column, tensor.output_nr))
         return column
 
-    def _on_gradient(self, step: int, column: int, index: int, gradients: tuple[Tensor | None, ...]) -> None:
+    def _on_backward(self, gradients: object) -> None:
         self._step_over = True
+
+    def _on_gradient(self, step: int, column: int, index: int, gradients: tuple[Tensor | None, ...]) -> None:
         if _measurable(gradients[index]):
             self._read(GRADIENT, step, column, gradients[index])
 
@@ -145,19 +165,9 @@ class Watch:
         self._history.pending.append((plane, step, column, *torch.aminmax(tensor)))
 
     def _count_dead_units(self, site: str, column: int, output: Tensor) -> None:
-        if output.dim() < 2:
-            output = output.reshape(1, -1)
-        if column not in self._unit_dims:
-            self._unit_dims[column] = _unit_dim(self._model, site, output)
-        others = [dim for dim in range(output.dim()) if dim != self._unit_dims[column] % output.dim()]
-        low, high = output.amin(others), output.amax(others)
-        samples = output.numel() // len(low)
-        if (before := self._ranges.pop(column, None)) and before[0].shape == low.shape:
-            low, high, samples = low.minimum(before[0]), high.maximum(before[1]), samples + before[2]
-        if samples < _SAMPLES_A_UNIT:
-            self._ranges[column] = low, high, samples
-        else:
-            share = silent(low, high, low.min()).mean(dtype=torch.float32)
+        if column not in self._units:
+            self._units[column] = DeadUnits(self._model, site, output)
+        if (share := self._units[column].add(output)) is not None:
             self._history.pending.append((DEAD, self.steps, column, share, share))
 
     def _examine(self) -> Diagnosis | None:
@@ -240,14 +250,3 @@ def _measurable(value: Any) -> bool:
         and not (value.is_nested or value.is_meta or torch._C._functorch.is_functorch_wrapped_tensor(value))
         and value.numel() > 0
     )
-
-
-def _unit_dim(model: nn.Module, site: str, output: Tensor) -> int:
-    """The axis along which a nearby layer has as many units as the output has entries."""
-    path = site.split(".")
-    for depth in reversed(range(len(path))):
-        for layer in filter(is_weighted, model.get_submodule(".".join(path[:depth])).modules()):
-            dim = unit_dim(layer)
-            if -dim <= output.dim() and output.shape[dim] == width_of(layer):
-                return dim
-    return 1 if output.dim() > 3 else -1
