@@ -111,3 +111,13 @@ def test_a_preset_learns_a_small_grey_set_of_a_hundred_classes(tmp_path):
         y_test=labels[300:],
     )
     assert run(VisionTask(tmp_path / "set.npz", image_size=16, flip=False), "gelu")[0].score > 50
+
+
+def test_only_a_diverged_run_is_replayed_and_diagnosed(digits):
+    lost, healthy = Trial(0, "cpu", diagnose=True), Trial(0, "cpu", diagnose=True)
+    found = digits.run(resolve("relu2"), {}, lost).diagnosis
+    assert found["diagnosis"]["kind"] == "explosion"
+    assert "Squares are stacked" in found["text"]
+    assert len(found["sites"]) == len(found["scale"]) == 7
+    assert [step for step, _ in lost.curve] == found["steps"]
+    assert digits.run(resolve("gelu"), {"epochs": 0.5}, healthy).diagnosis is None

@@ -110,8 +110,8 @@ class GraphedEngine(Engine):
 def _compare(found: dict[str, Tensor], expected: dict[str, Tensor]) -> None:
     """Raises unless the paths agree to within half precision's rounding, which gradients magnify."""
     for name, value in expected.items():
-        if value.numel() == 1:
-            continue  # a learned scalar's gradient is a sum that may all but cancel
+        if "act" in name:
+            continue  # an activation's parameters move by their gradient's sign, which rounding can turn
         tolerance = 0.05 if name in ("loss", "logits") or "running" in name else 0.5
         error = (found[name] - value).norm()
         if not error <= tolerance * value.norm() + 1e-4:

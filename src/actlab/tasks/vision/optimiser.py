@@ -79,6 +79,9 @@ class Optimiser:
             if group == FILTERS:
                 filters.append(parameter.permute(0, 2, 3, 1))
                 directions.append(direction.permute(0, 2, 3, 1).flatten(1))
+            elif group == ACTIVATIONS:
+                # One value may serve a whole map, so its gradient has no size that a rate could be set for.
+                parameter.sub_(rates[group, 0] * direction.sign())
             else:
                 parameter.sub_(rates[group, 0] * direction)
         for weight, direction in zip(filters, orthogonalise(directions, self.dtype), strict=True):

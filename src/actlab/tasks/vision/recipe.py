@@ -31,7 +31,7 @@ class Recipe:
     momentum: float = _option(0.6)
     bias_lr: float = _option(0.053, 1e-8, 1e3)
     head_lr: float = _option(0.67, 1e-8, 1e3)
-    activation_lr: float = _option(1e-3, 0, 1e3)
+    activation_lr: float = _option(0.01, 0, 1e3)
     sgd_momentum: float = _option(0.85)
     weight_decay: float = _option(2e-6)
     smoothing: float = _option(0.2)

@@ -120,6 +120,9 @@ class VisionTask:
                 stack.enter_context(torch.cuda.device(trial.device))
                 stack.enter_context(torch.backends.cudnn.flags(enabled=True, benchmark=True))
             outcome = trainer.run(self._engine_for(activation, recipe, trial.device), recipe, data, trial)
+            if outcome.score is None and trial.diagnose:
+                uncompiled = Engine(activation, recipe, len(self.data.classes), trial.device, self.dtype)
+                outcome = replace(outcome, diagnosis=trainer.diagnose(uncompiled, recipe, data, trial))
         self._trained = activation, recipe
         return outcome
 

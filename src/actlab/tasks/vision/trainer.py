@@ -2,8 +2,10 @@
 
 import math
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +17,7 @@ from actlab.tasks.vision.augment import batches, views
 from actlab.tasks.vision.engine import Engine
 from actlab.tasks.vision.optimiser import schedule
 from actlab.tasks.vision.recipe import Recipe
+from actlab.tools.watch import watch
 
 WHITENING_PIXELS = 5000 * 32 * 32
 DEAD_STEPS = 5
@@ -54,6 +57,13 @@ def run(engine: Engine, recipe: Recipe, data: Data, trial: Trial) -> Outcome:
     waited = compile_seconds() - waited
     compiling = waited + (prepared - started if engine.compiles else 0.0)
     return Outcome(score, time.perf_counter() - prepared - waited, compiling, engine.path, reason)
+
+
+def diagnose(engine: Engine, recipe: Recipe, data: Data, trial: Trial) -> dict[str, Any] | None:
+    """Replays a diverged run under watch, so that healthy runs pay nothing. None if no cause shows."""
+    with watch(engine.network) as watched, suppress(Diverged):
+        train(engine, recipe, data, Trial(trial.seed, trial.device, trial.split, trial.budget))
+    return watched.to_dict() if watched.diagnosis() else None
 
 
 def _reset(engine: Engine, data: Data, seed: int) -> torch.Generator:
