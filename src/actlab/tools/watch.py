@@ -219,7 +219,7 @@ class Watch:
         history.flush(self.steps)
         width = max(map(len, history.columns))
         lines = [
-            f"After {self.steps} steps",
+            f"At step {self.steps}",
             f"{'site':<{width}}  {'largest':>9}  {'gradient':>9}  {'dead':>9}",
         ]
         for name, column in history.columns.items():
