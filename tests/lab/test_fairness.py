@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import actlab
 from actlab.lab import function
 from actlab.lab.current import report
+from actlab.lab.equal_time import corrected
 from actlab.lab.tuning import draws
 
 ARMS = ["gelu", "relu2"]
@@ -119,3 +120,8 @@ def test_an_arm_that_misses_the_time_is_pointed_out(clocked):
 
     [note] = actlab.compare(ARMS, train=deaf, seeds=1, equal_time=True).study.notes
     assert "relu2 took 0.60 times as long as gelu" in note
+
+
+@given(st.floats(0.01, 100))
+def test_one_wild_timing_cannot_send_the_length_far(seconds):
+    assert 1.25 <= corrected(budget=1.25, seconds=seconds, usual=8, target=10) <= 2

@@ -169,6 +169,12 @@ def test_the_source_covers_what_the_function_uses_and_nothing_else(write, old, n
     assert (source(str) == source(lambda text: text.replace(old, new))) == same
 
 
+def test_old_code_is_not_stored_under_the_source_of_an_edit_that_was_not_reloaded(write):
+    old = load_function(f"{write('script.py', 'def train(make, seed): return 1')}:train")
+    new = load_function(f"{write('script.py', 'def train(make, seed): return 20')}:train")
+    assert FunctionTask(old, "cpu").source != FunctionTask(new, "cpu").source
+
+
 def test_the_source_covers_bound_values():
     def made(scale):
         return lambda make_activation, seed: scale.sum()

@@ -116,6 +116,15 @@ def test_a_full_disk_leaves_only_whole_runs(train, monkeypatch):
     assert (len(train.calls), len(files())) == (5, 4)
 
 
+def test_a_page_that_cannot_be_written_does_not_cost_the_table(train, cli):
+    actlab.compare(ARMS, train=train, seeds=1, out="out")
+    Path("out/report.html").unlink()
+    Path("out/report.html").mkdir()
+    ran = cli("report out")
+    assert "relu2" in ran.out
+    assert "report.html is not up to date" in ran.err
+
+
 @pytest.mark.parametrize("hard_links", [True, False])
 def test_the_first_of_two_writers_wins(monkeypatch, hard_links):
     calls = []

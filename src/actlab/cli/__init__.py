@@ -1,11 +1,12 @@
 """The command line: parses, calls, prints. Commands import what they need when they run, to start quickly."""
 
+import io
 import sys
 
 import typer
 
 from actlab import __version__
-from actlab.cli import commands
+from actlab.cli import bench, commands
 from actlab.errors import UsageError
 
 app = typer.Typer(
@@ -37,10 +38,13 @@ app.command()(commands.compare)
 app.command()(commands.train)
 app.command()(commands.report)
 app.command("list")(commands.list_)
+app.command()(bench.bench)
 
 
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a pipe on Windows cannot carry every character
     try:
         app(arguments, prog_name="actlab", obj=arguments)
     except UsageError as error:

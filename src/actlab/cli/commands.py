@@ -37,7 +37,7 @@ def reproduce(
     as_json: o.Json = False,
     csv: o.Csv = None,
 ) -> None:
-    """Run the seven published rows, and show them beside the published figures."""
+    """Run the seven published rows, beside the published figures."""
     settings = _settings(context, locals() | {"rows": o.parse_rows(rows)})
     from actlab.lab.published import reproduction
 
@@ -48,7 +48,7 @@ def compare(
     context: Context,
     arms: Annotated[
         list[str],
-        Argument(metavar="ARM...", help="ACTIVATION[:option,...], such as gelu or relu2:skip,alternate."),
+        Argument(metavar="ARM", help="ACTIVATION[:option,...], such as gelu or relu2:skip,alternate."),
     ],
     task: o.Task = None,
     data: o.Data = None,
@@ -83,7 +83,7 @@ def compare(
     as_json: o.Json = False,
     csv: o.Csv = None,
 ) -> None:
-    """Train arms over several seeds, and judge each against the baseline."""
+    """Train arms over several seeds, and say which is better."""
     settings = _settings(context, locals() | {"space": o.parse_space(space)})
     from actlab.lab.comparison import Comparison
 
@@ -109,7 +109,7 @@ def train(
     as_json: o.Json = False,
     csv: o.Csv = None,
 ) -> None:
-    """Train one arm once, and save weights that load with plain PyTorch."""
+    """Train one arm once, and save its weights."""
     settings = _settings(context, locals())
     from actlab.lab.single import Training
 

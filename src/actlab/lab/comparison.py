@@ -78,9 +78,13 @@ class Comparison(TaskChoice):
             runner = Runner(task, {arm.name: arm for arm in arms})
             pool = stack.enter_context(closing(Pool(workers, runner, progress)))
             sweep = Sweep(store, pool, progress, study, seeds, by_arm=device.startswith("cuda"))
+            baseline = baseline or arms[0].name
+            for arm in arms:
+                rounds = 2 if self.equal_time and arm.name != baseline else 1
+                progress.expect(arm.name, self.tune + rounds * len(seeds))
             try:
                 with progress.shown():
-                    records = self._phases(sweep, blanks, baseline or arms[0].name)
+                    records = self._phases(sweep, blanks, baseline)
             except KeyboardInterrupt:
                 if store.folder:
                     how = "" if self.out or self.train is None else f" with --out {store.folder}"
@@ -95,9 +99,6 @@ class Comparison(TaskChoice):
         return records
 
     def _phases(self, sweep: Sweep, blanks: list[Record], baseline: str) -> list[Record]:
-        for each in blanks:
-            rounds = 2 if self.equal_time and each.arm != baseline else 1
-            sweep.progress.expect(each.arm, self.tune + rounds * len(sweep.seeds))
         searched, blanks = tune(sweep, blanks, self.tune) if self.tune else ([], blanks)
         tests = sweep.over_seeds(blanks, "run")
         return searched + tests + (at_equal_time(sweep, blanks, tests, baseline) if self.equal_time else [])

@@ -1,6 +1,6 @@
 """From stored runs to a result: which of a folder's runs are current, and what was left out."""
 
-import os
+import sys
 from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,7 +22,7 @@ class Finished:
     """What was written, by the label that the command prints it under."""
 
 
-def conclude(records: list[Record], study: Study, store: Store, page: bool = True) -> Finished:
+def conclude(records: list[Record], study: Study, store: Store) -> Finished:
     """Summarise these runs, and write the folder's page."""
     present = dict.fromkeys(record.arm for record in records if record.phase == "test")
     arms = (*(arm for arm in study.arms if arm in present), *sorted(present.keys() - study.arms))
@@ -36,9 +36,12 @@ def conclude(records: list[Record], study: Study, store: Store, page: bool = Tru
     )
     result = summarise(records, study)
     files = {}
-    if store.folder and page:
-        with writing(store.folder):
-            files["Report"] = str(result.to_html(store.folder / "report.html"))
+    if store.folder:
+        try:
+            with writing(store.folder):
+                files["Report"] = str(result.to_html(store.folder / "report.html"))
+        except UsageError as error:  # a full or read-only disk must not cost the table too
+            print(f"report.html is not up to date. {error}", file=sys.stderr)
     return Finished(result, store.folder, sum(record.status == "error" for record in records), files)
 
 
@@ -104,9 +107,7 @@ def report(
             f"Left out: {plural(len(store.unreadable), 'file')} holding no readable run ({example})."
         )
     kept.sort(key=lambda record: (record.seed, record.config.get("draw", 0)))
-    return conclude(
-        kept, replace(study, notes=(*study.notes, *notes)), store, page=os.access(folder, os.W_OK)
-    )
+    return conclude(kept, replace(study, notes=(*study.notes, *notes)), store)
 
 
 def _shortfalls(records: list[Record], baseline: str) -> list[str]:
@@ -121,7 +122,7 @@ def _shortfalls(records: list[Record], baseline: str) -> list[str]:
         f"At equal time, {arm} took {ratio:.2f} times as long as {baseline}. The machine's load changed, "
         "or the length of training decides little of its time."
         for arm, ratio in ratios.items()
-        if ratio and abs(ratio - 1) > 0.15
+        if ratio and abs(ratio - 1) > 0.1
     ]
 
 

@@ -8,8 +8,8 @@ from actlab.lab.store import identity
 from actlab.lab.sweep import SEARCH_SEED, Sweep
 from actlab.results import Record
 
-CLOSE = 0.05
-"""An arm whose time is this near the baseline's needs no timing run."""
+CLOSE = 0.15
+"""An arm whose time is this near the baseline's gets no timing run, which would show mostly noise."""
 LIMITS = (0.02, 20.0)
 
 
@@ -47,7 +47,7 @@ def corrected(budget: float, seconds: float | None, usual: float, target: float)
     if not seconds:
         return budget
     slope = min(max((seconds - usual) / (budget - 1), usual / 4), usual)  # bounded, as one timing is noisy
-    return _limited(budget + (target - seconds) / slope)
+    return _limited(1 + (target - usual) / slope)
 
 
 def _limited(budget: float) -> float:

@@ -18,7 +18,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import suppress
 from enum import Enum
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -137,7 +137,7 @@ class _Walk:
             tree = ast.parse(textwrap.dedent(inspect.getsource(function.__code__)))
         except (OSError, SyntaxError):  # typed at a prompt, or a lambda in the middle of a statement
             tree = None
-        if tree and function.__name__ != "<lambda>":
+        if tree and function.__name__ != "<lambda>" and _matches_its_file(function.__code__):
             yield ast.unparse(tree)  # without comments or layout
         else:
             for code in codes:
@@ -176,6 +176,19 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _codes(constant)
+
+
+def _matches_its_file(code: CodeType) -> bool:
+    """False after an edit that has not been reloaded, as in a notebook: the text is then not what runs."""
+    return code in _compiled("".join(linecache.getlines(code.co_filename)))
+
+
+@lru_cache(maxsize=16)
+def _compiled(text: str) -> list[CodeType]:
+    try:
+        return list(_codes(compile(text, "<source>", "exec", dont_inherit=True)))
+    except SyntaxError:
+        return []
 
 
 def _written(tree: ast.AST) -> Iterator[str]:
