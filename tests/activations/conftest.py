@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 import pytest
 import torch
 
-from actlab.activations import dispatch, user, wait_for_kernels
+from actlab.activations import Activation, dispatch, user, wait_for_kernels
 from actlab.activations.formulas import BUILTIN
 from actlab.kernels import cache, cpu, gpu, launch
 
@@ -50,9 +50,9 @@ PATHS = ["plain", "compiling", "cpu", "interpreter", pytest.param("cuda", marks=
 def path(request, monkeypatch):
     """Send tensors of any size down one path. A kernel that falls back fails the test."""
     path = Path(request.param, "cuda" if request.param == "cuda" else "cpu")
-    monkeypatch.setattr(
-        dispatch, "worth_fusing", lambda _, x: path.name != "plain" and type(x) is torch.Tensor and x.numel()
-    )
+    # A property on the class outranks each activation's own value, also for those that a test defines.
+    monkeypatch.setattr(Activation, "fuse_from", property(lambda _: 1, lambda *_: None))
+    monkeypatch.setattr(dispatch, "worth_fusing", lambda *_: path.name != "plain")
     if path.name == "cpu" and cpu.missing():
         pytest.skip("needs a C++ compiler")
     if path.name == "interpreter":

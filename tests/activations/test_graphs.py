@@ -43,6 +43,16 @@ def test_compiles_without_a_break_or_a_guard_on_size(model, x):
         assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
 
 
+def test_an_eager_forward_pass_and_a_backward_call_in_compiled_code(model, x):
+    def total():
+        return sum(y.mean() for y in model(x))
+
+    x.requires_grad_()
+    (expected,) = torch.autograd.grad(total(), x)
+    torch.compile(lambda loss: (1 * loss).backward(), backend="aot_eager")(total())
+    assert_close(x.grad, expected, rtol=1e-4, atol=1e-9)
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_export_uses_standard_operators(model, x, strict):
     program = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("rows")}], strict=strict)

@@ -126,6 +126,22 @@ def test_results_do_not_depend_on_the_number_of_threads(name, x):
     assert_close(*results, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("change", [torch.Tensor.contiguous, torch.Tensor.bfloat16])
+def test_saved_tensors_that_come_back_changed(change):
+    module = actlab.ASQU(dim=1, channels=8)
+    x = torch.randint(-4, 5, (8, 8, 16, 16)).float().contiguous(memory_format=torch.channels_last)
+    leaves = [x.requires_grad_(), module.beta]
+    with wait_for_kernels():
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda saved: change(saved.detach()), lambda saved: saved
+        ):
+            y = module(x)
+        ours = torch.autograd.grad(y.sum(), leaves)
+    assert_close(
+        ours, torch.autograd.grad(module.activation.plain(x, 1, module.beta).sum(), leaves), rtol=0.01, atol=0
+    )
+
+
 def test_more_than_2_to_the_31_elements():
     count = 2**31 + 1000
     if os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 5 * count:

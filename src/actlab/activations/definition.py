@@ -57,7 +57,7 @@ class Activation:
         else:
             y = self.formula(x)
         # Autocast and fp32 parameters widen the result, which would double its memory.
-        if isinstance(y, Tensor) and y.dtype != x.dtype and x.is_floating_point():
+        if y.dtype is not x.dtype and isinstance(y, Tensor) and x.is_floating_point():
             return y.to(x.dtype)
         return y
 

@@ -2,6 +2,9 @@
 
 import os
 import sys
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +29,21 @@ def ordinary(x: Tensor) -> bool:
 def watched() -> bool:
     """Whether a dispatch mode, such as `make_fx` or a FLOP counter, expects to see every operation."""
     return torch._C._len_torch_dispatch_stack() > 0
+
+
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.disable`, without its slow import in a process that compiles nothing.
+
+    A compiled function that calls `backward()` would otherwise compile pieces of an eager backward pass,
+    and lose the link between a tensor and a result that were made in the same piece.
+    """
+    disabled = torch._disable_dynamo(function)
+
+    @wraps(function)
+    def call(*args: Any) -> Any:
+        return (disabled if "torch._dynamo" in sys.modules else function)(*args)
+
+    return call
 
 
 def has_kernels(x: Tensor) -> bool:

@@ -38,7 +38,9 @@ def sign_square(x: Tensor) -> Tensor:
     return x * x.abs()
 
 
-@_builtin("scale·relu(x)² + bias, both learned (StarReLU)", learn={"scale": 1.0, "bias": 0.0})
+@_builtin(
+    "scale·relu(x)² + bias, both learned (StarReLU)", learn={"scale": 1.0, "bias": 0.0}, fuse_from=3 << 14
+)
 def star_relu(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     return scale * relu2(x) + bias
 
@@ -53,7 +55,7 @@ def leaky_relu2(x: Tensor) -> Tensor:
     "x² above zero and beta·x² below, beta learned (ASQU)",
     learn={"beta": 0.25},
     per_channel=True,
-    fuse_from=1 << 13,
+    fuse_from=3 << 12,
 )
 def asqu(x: Tensor, beta: Tensor) -> Tensor:
     return x * torch.where(x > 0, x, beta * x)
@@ -79,7 +81,7 @@ def xielu(x: Tensor, alpha_p: Tensor, alpha_n: Tensor) -> Tensor:
     )
 
 
-@_builtin("x·Φ(x), the usual baseline", fuse_from=1 << 19, native=True)
+@_builtin("x·Φ(x), the usual baseline", fuse_from=1 << 20, native=True)
 def gelu(x: Tensor) -> Tensor:
     return F.gelu(x)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from actlab.activations.definition import Activation
-from actlab.activations.eligible import has_kernels, ordinary, watched
+from actlab.activations.eligible import has_kernels, ordinary, uncompiled, watched
 from actlab.kernels import launch, layout
 from actlab.kernels.expr import Expr, Untraceable, trace
 from actlab.kernels.program import DTYPES, Job
@@ -134,6 +134,7 @@ class Activate(torch.autograd.Function):
         return call.run((x,), values)[0]
 
     @staticmethod
+    @uncompiled
     def backward(ctx: Any, g: Tensor) -> Any:
         x, *values = ctx.saved_tensors
         return None, *ctx.call.run((x, g), values, False, True)
@@ -146,12 +147,14 @@ class ActivateAndProject(torch.autograd.Function):
     """
 
     @staticmethod
+    @uncompiled
     def forward(ctx: Any, call: Call, weight: Tensor, bias: Tensor | None, *rest: Tensor) -> Tensor:
         ctx.call = call
         ctx.save_for_backward(weight, *rest)
         return F.linear(call.run(rest[: 1 + call.gated], rest[1 + call.gated :])[0], weight, bias)
 
     @staticmethod
+    @uncompiled
     def backward(ctx: Any, g: Tensor) -> Any:
         call, (weight, *rest) = ctx.call, ctx.saved_tensors
         _, for_weight, for_bias, *for_rest = ctx.needs_input_grad
@@ -190,6 +193,7 @@ def call_for(
     return None if graph is None else Call(activation, graph, dim, per_column, can_compile(x), gated)
 
 
+@uncompiled
 def apply(activation: Activation, x: Tensor, dim: int, values: Sequence[Tensor]) -> Tensor:
     call = call_for(activation, x, dim, values)
     if call is None or not call.compiled:

@@ -44,7 +44,7 @@ class ActivationModule(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         activation = self.activation
         if activation.learn:
-            return apply(activation, x, self.dim, *[getattr(self, name) for name in activation.learn])
+            return apply(activation, x, self.dim, [getattr(self, name) for name in activation.learn])
         return apply(activation, x, self.dim)
 
     def extra_repr(self) -> str:

@@ -86,13 +86,16 @@ def launch(
     reference: Reference,
     spare: bool = False,
 ) -> list[Tensor] | None:
-    """The job's outputs, then its parameters' gradients; or None while it has no kernel.
+    """The job's outputs, then its parameters' gradients; or None if no kernel can give them now.
 
     `dim` is the channel dimension, where that matters. `spare` says that the last input, a gradient without
     gaps, may be overwritten.
     """
     x = inputs[0]
     plan = layout.plan(x.shape, tuple(map(Tensor.stride, inputs)), dim, job.halves)
+    # Hooks on saved tensors can hand a backward pass another dtype or layout than the forward pass had.
+    if inputs[-1].dtype != job.dtype or (job.per_column and plan.cols != values[0].numel()):
+        return None
     tensors, steps = _arrange(job, plan, inputs, spare)
     device = backend(x)
     variant = device.variant(plan.rows, plan.cols, tensors, steps)
