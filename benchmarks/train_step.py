@@ -13,17 +13,18 @@ from dataclasses import replace
 
 import torch
 
-from actlab.activations import resolve, wait_for_kernels
-from actlab.tasks.devices import describe_hardware, pick_device, precision, synchronize
-from actlab.tasks.memory import reusing_memory
+from actlab.activations import resolve
+from actlab.tasks import graphed
+from actlab.tasks.devices import describe_hardware, has_triton, pick_device, synchronize
+from actlab.tasks.trainer import tuned_for
 from actlab.tasks.vision.augment import batches
-from actlab.tasks.vision.engine import Engine
+from actlab.tasks.vision.engine import VisionEngine
 from actlab.tasks.vision.optimiser import schedule
 from actlab.tasks.vision.recipe import PRESETS
-from actlab.tasks.vision.task import make_engine
+from actlab.tasks.vision.task import precision
 
 
-def stepper(engine, recipe):
+def stepper(engine, recipe, graphs=False):
     """A function that times one step from fresh weights, so that no arm has diverged."""
     generator = torch.Generator(engine.device).manual_seed(0)
     pixels = torch.randint(256, (recipe.batch, 32, 32, 3), generator=generator, device=engine.device).byte()
@@ -43,7 +44,8 @@ def stepper(engine, recipe):
         return time.perf_counter() - start
 
     reset()
-    engine.prepare(*batch)
+    if graphs:
+        graphed.prepare(engine, *batch)
     step()
     return step
 
@@ -60,17 +62,17 @@ def main():
     device = pick_device(args.device)
     recipe, dtype = PRESETS[args.preset], precision(device)
     steps = {}
-    with reusing_memory(), wait_for_kernels(), torch.backends.cudnn.flags(enabled=True, benchmark=True):
+    with tuned_for(device):
         for arm in args.arms:
             name, _, options = arm.partition(":")
             shaped = replace(recipe, **dict.fromkeys(filter(None, options.split(",")), True))
             if not steps:
-                plain = Engine(
+                plain = VisionEngine(
                     resolve(name), shaped, 10, device, torch.float32 if device == "cpu" else dtype, plain=True
                 )
                 steps[f"{arm} (baseline)"] = stepper(plain, shaped)
-            engine = make_engine(resolve(name), shaped, 10, device)
-            step = stepper(engine, shaped)
+            engine = VisionEngine(resolve(name), shaped, 10, device, dtype)
+            step = stepper(engine, shaped, has_triton(device))
             steps[f"{arm} ({engine.path})"] = step
         rounds = [[step() for step in steps.values()] for _ in range(args.steps)]
     times = [statistics.median(column) for column in zip(*rounds, strict=True)]

@@ -11,3 +11,28 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture
+def rehearsal(monkeypatch):
+    """Real tracing, without the code generation and the capture. Gives the list of graphs traced."""
+    import torch
+
+    from actlab.tasks import graphed
+
+    traced = []
+
+    def backend(graph, _):
+        traced.append(graph)
+        return graph
+
+    def capture(function, *examples):
+        buffers = [example.clone() for example in examples]
+        function(*buffers)
+        return lambda *values: function(*map(torch.Tensor.copy_, buffers, values))
+
+    monkeypatch.setattr(
+        graphed, "_compile", lambda f: torch.compile(f, fullgraph=True, dynamic=False, backend=backend)
+    )
+    monkeypatch.setattr(graphed, "capture", capture)
+    return traced

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from actlab.lab.published import reproduce as reproduce
     from actlab.results import Result as Result
     from actlab.results import judge as judge
-    from actlab.tasks.vision.saved import load as load
+    from actlab.tasks.saved import load as load
     from actlab.tools.sparsity import sparsity as sparsity
     from actlab.tools.swap import swap as swap
     from actlab.tools.swap_result import SwapWarning as SwapWarning
@@ -62,7 +62,7 @@ _EXPORTS = {
     "SwapWarning": "tools.swap_result",
     "compare": "lab.comparison",
     "reproduce": "lab.published",
-    "load": "tasks.vision.saved",
+    "load": "tasks.saved",
     "judge": "results",
     "Result": "results",
 }

@@ -72,7 +72,7 @@ def test_reproduce_shows_the_seven_rows_and_the_articles_comparisons(cli, trials
     ]
     assert pairs == [(row, 1) for row in range(2, 8)] + [(5, 3), (6, 5), (7, 5)]
     assert "it grew" in str(ran.json["arms"][1]["diagnosis"])
-    assert [trial.seed for trial in trials if trial.diagnose] == [0] * 7
+    assert sum(not trial.diagnose for trial in trials) == 4  # two arms diverge, and each is replayed once
     assert ran.json["commands"] == ["actlab reproduce --quick --device cpu --json"]
     assert ran.code == 0
     assert Path(ran.err.split()[-1]) == Path("runs/reproduce-digits-tiny/report.html")
@@ -101,7 +101,9 @@ def test_rows_run_apart_are_reported_together(cli, trials):
         (SEVEN[2], 1),
         (SEVEN[4], 1),
     ]
-    assert (cli("report out --json").json, len(trials)) == (second, 4)
+    reported = cli("report out --json").json["arms"]
+    assert [arm["name"] for arm in reported] == SEVEN
+    assert ([arm for arm in reported if arm["runs"]], len(trials)) == (second["arms"], 4)
 
 
 @pytest.mark.parametrize(
@@ -181,3 +183,19 @@ def test_light_commands_stay_light(line, absent):
     imported = {row.rpartition("|")[2].strip() for row in ran.stderr.splitlines()}
     assert "typer" in imported
     assert absent not in imported
+
+
+def test_a_renamed_data_folder_keeps_its_runs(cli, trials):
+    cli("compare gelu --data before --seeds 2 --out out")
+    assert cli("compare gelu --data after --seeds 3 --out out --json").json["setup"]["data"] == "after"
+    assert len(trials) == 3
+    assert cli("report out --json").json["arms"][0]["runs"] == 3
+
+
+def test_a_report_on_a_stopped_sweep_shows_the_arms_that_have_not_run(cli, trials):
+    cli("compare gelu relu silu --seeds 2 --out out")
+    for file in Path("out").glob("gelu-*.json"):
+        file.unlink()
+    found = cli("report out --json").json
+    assert [(arm["name"], arm["runs"]) for arm in found["arms"]] == [("gelu", 0), ("relu", 2), ("silu", 2)]
+    assert "gelu has no runs yet, so relu is the baseline." in found["notes"]

@@ -88,7 +88,7 @@ def test_what_is_no_record_is_refused(text):
 # Never edit or remake a folder under stored/: it stands for the results that users already have.
 @pytest.mark.parametrize("version", range(1, FORMAT + 1))
 def test_every_stored_format_is_read_whole(version):
-    files = list((STORED / f"format-{version}").glob("*.json"))
+    files = list((STORED / f"format-{version}").rglob("*.json"))
     assert files
     for file in files:
         record = Record.from_json(file.read_bytes())
@@ -100,8 +100,11 @@ def test_a_format_1_folder_still_gives_its_report(tmp_path):
     folder = shutil.copytree(STORED / "format-1", tmp_path / "runs")
     command = [sys.executable, "-m", "actlab", "report", folder, "--json"]
     found = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
-    means = [[round(arm["mean"], 2) for arm in table["arms"]] for table in (found, found["equal_time"])]
-    assert means == [[93.70, 87.91, 14.61], [93.70, 93.83, 13.35]]
+    means = [
+        [arm["mean"] and round(arm["mean"], 2) for arm in table["arms"]]
+        for table in (found, found["equal_time"])
+    ]
+    assert means == [[93.70, 87.91, 14.61], [93.70, 99.50, None]]
     assert [arm["diverged"] for arm in found["arms"]] == [0, 0, 1]
     assert list(found["tuning_runs"].values()) == [2, 2, 2]
     assert "Training curves" in (folder / "report.html").read_text(encoding="utf-8")

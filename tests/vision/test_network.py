@@ -5,7 +5,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from actlab.activations import ActivationModule, names, resolve
-from actlab.tasks.vision.engine import Engine
+from actlab.tasks.vision.engine import VisionEngine
 from actlab.tasks.vision.network import Network
 from actlab.tasks.vision.recipe import PRESETS
 
@@ -61,7 +61,7 @@ def test_a_reset_whitens_patches_and_starts_convolutions_as_the_identity(recipe)
 
 @pytest.mark.parametrize("name", names())
 def test_a_step_reaches_every_parameter_and_a_reset_undoes_it(name, recipe, start):
-    engine = Engine(resolve(name), replace(recipe, skip=True, alternate=True), 10, "cpu", torch.float32)
+    engine = VisionEngine(resolve(name), replace(recipe, skip=True, alternate=True), 10, "cpu", torch.float32)
     batch = start(engine)
     before = {key: value.clone() for key, value in engine.network.state_dict().items()}
     engine.step(*batch)

@@ -3,8 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from actlab.activations import resolve
-from actlab.tasks.vision.engine import Engine
-from actlab.tasks.vision.optimiser import FILTERS, WHITENING, orthogonalise, schedule
+from actlab.tasks.optimiser import orthogonalise
+from actlab.tasks.vision.engine import VisionEngine
+from actlab.tasks.vision.optimiser import FILTERS, WHITENING, schedule
 
 
 def through_singular_values(matrix):
@@ -31,7 +32,7 @@ def test_rates_fall_in_a_line_and_the_whitening_bias_stops_early(recipe):
 
 
 def test_three_updates_follow_pytorch_sgd_and_the_definition_of_muon(recipe, start):
-    engine = Engine(resolve("gelu"), recipe, 10, "cpu", torch.float32)
+    engine = VisionEngine(resolve("gelu"), recipe, 10, "cpu", torch.float32)
     rates = start(engine)[3]
     head, conv = engine.network.head.weight, engine.network.group2.conv1.weight
     twin, filters, velocity = head.detach().clone(), conv.detach().clone(), torch.zeros_like(conv)

@@ -7,18 +7,18 @@ import pytest
 import torch
 
 from actlab.activations import resolve
-from actlab.tasks import devices
+from actlab.tasks import devices, graphed
 from actlab.tasks.base import Trial
-from actlab.tasks.vision import graphed
-from actlab.tasks.vision.engine import Engine
-from actlab.tasks.vision.graphed import GraphedEngine
-from actlab.tasks.vision.task import VisionTask, make_engine
+from actlab.tasks.vision.engine import VisionEngine
+from actlab.tasks.vision.task import VisionTask, precision
 
 
 @pytest.mark.parametrize("name", ["gelu", "concat_relu2"])
 def test_winograd_trains_as_the_plain_network_does(name, recipe, start):
     recipe = replace(recipe, skip=True, alternate=True, width1=64, width2=64)
-    engines = [Engine(resolve(name), recipe, 10, "cpu", torch.float32, plain) for plain in (False, True)]
+    engines = [
+        VisionEngine(resolve(name), recipe, 10, "cpu", torch.float32, plain) for plain in (False, True)
+    ]
     assert [engine.path for engine in engines] == ["Winograd", "plain"]
     signs = [engine.step(*start(engine)) for engine in engines]
     torch.testing.assert_close(*signs, rtol=1e-3, atol=0)
@@ -30,8 +30,8 @@ def test_winograd_trains_as_the_plain_network_does(name, recipe, start):
 def test_bf16_is_used_only_where_the_processor_has_it(instructions, dtype, recipe, start, monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: instructions)
     engine, plain = (
-        make_engine(resolve("gelu"), recipe, 10, "cpu"),
-        Engine(resolve("gelu"), recipe, 10, "cpu", torch.float32),
+        VisionEngine(resolve("gelu"), recipe, 10, "cpu", precision("cpu")),
+        VisionEngine(resolve("gelu"), recipe, 10, "cpu", torch.float32),
     )
     seen = []
     engine.network.head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
@@ -47,35 +47,15 @@ def test_an_old_card_gets_a_path_that_it_supports(capability, bf16, triton, monk
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr("torch.utils._triton.has_triton", lambda: True)
     assert (devices.has_bf16("cuda"), devices.has_triton("cuda")) == (bf16, triton)
-    assert devices.precision("cuda") == torch.float16
+    assert precision("cuda") == torch.float16
 
 
 def test_a_step_never_reads_a_value_back(recipe, start):
-    batch = start(Engine(resolve("gelu"), recipe, 10, "cpu", torch.float32))
-    engine = Engine(resolve("concat_relu2"), replace(recipe, skip=True), 10, "meta", torch.float32)
+    batch = start(VisionEngine(resolve("gelu"), recipe, 10, "cpu", torch.float32))
+    engine = VisionEngine(resolve("concat_relu2"), replace(recipe, skip=True), 10, "meta", torch.float32)
     assert engine.step(*[part.to("meta") for part in batch]).shape == (
         2,
     )  # meta tensors have no values to read
-
-
-@pytest.fixture
-def rehearsal(monkeypatch):
-    """Real tracing, without the code generation and the capture. Gives the list of graphs traced."""
-    traced = []
-
-    def backend(graph, _):
-        traced.append(graph)
-        return graph
-
-    def capture(function, *examples):
-        function(*examples)
-        return function
-
-    monkeypatch.setattr(
-        graphed, "_compile", lambda f: torch.compile(f, fullgraph=True, dynamic=False, backend=backend)
-    )
-    monkeypatch.setattr(graphed, "capture", capture)
-    return traced
 
 
 def test_an_arm_compiles_once_with_no_graph_break_and_past_the_limit_on_variants(rehearsal, recipe, start):
@@ -83,9 +63,9 @@ def test_an_arm_compiles_once_with_no_graph_break_and_past_the_limit_on_variants
     with torch._dynamo.config.patch(recompile_limit=1):
         for name in ("concat_relu2", "star_relu"):
             rehearsal.clear()
-            engine = GraphedEngine(resolve(name), recipe, 10, "cpu", torch.float32, plain=True)
+            engine = VisionEngine(resolve(name), recipe, 10, "cpu", torch.float32, plain=True)
             for seed in range(2):
-                engine.prepare(*start(engine, seed))
+                graphed.prepare(engine, *start(engine, seed))
                 pixels, moves, labels, rates = start(engine, seed)
                 engine.step(pixels, moves, labels, rates * 0.5**seed)
             assert (engine.path, len(rehearsal)) == ("CUDA graph", 3)
@@ -109,12 +89,11 @@ def test_a_faulty_graph_falls_back_and_says_so_once(capture, recipe, start, monk
     monkeypatch.setattr(graphed, "_compile", lambda function: function)
     monkeypatch.setattr(graphed, "capture", capture)
     engine, plain = (
-        kind(resolve("gelu"), recipe, 10, "cpu", torch.float32, plain=True)
-        for kind in (GraphedEngine, Engine)
+        VisionEngine(resolve("gelu"), recipe, 10, "cpu", torch.float32, plain=True) for _ in range(2)
     )
     with pytest.warns(UserWarning, match="plain path") as caught:  # noqa: PT031
-        engine.prepare(*start(engine))
-        engine.prepare(*start(engine))
+        graphed.prepare(engine, *start(engine))
+        graphed.prepare(engine, *start(engine))
     assert (len(caught), engine.path) == (1, "plain")
     assert torch.equal(engine.step(*start(engine)), plain.step(*start(plain)))
 
@@ -136,8 +115,8 @@ def test_the_cuda_graph_learns_and_compiles_once(name, options):
 
 @pytest.mark.gpu
 def test_a_replayed_step_does_not_wait_for_the_gpu(recipe, start):
-    engine = make_engine(resolve("gelu"), recipe, 10, "cuda")
-    engine.prepare(*start(engine))
+    engine = VisionEngine(resolve("gelu"), recipe, 10, "cuda", torch.float16)
+    graphed.prepare(engine, *start(engine))
     batch = start(engine)
     torch.cuda.set_sync_debug_mode("error")
     try:

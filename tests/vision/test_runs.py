@@ -9,10 +9,11 @@ import actlab
 from actlab.activations import resolve
 from actlab.errors import UsageError
 from actlab.tasks.base import Trial
-from actlab.tasks.vision.engine import Engine
+from actlab.tasks.trainer import Diverged
+from actlab.tasks.vision.engine import VisionEngine
 from actlab.tasks.vision.recipe import PRESETS, check_options, fit
 from actlab.tasks.vision.task import VisionTask
-from actlab.tasks.vision.trainer import Diverged, score
+from actlab.tasks.vision.trainer import accuracy
 
 
 def run(task, name, seed=0, budget=1.0, **options):
@@ -50,7 +51,7 @@ def test_a_non_finite_run_stops_at_once_and_the_next_is_unharmed(digits):
 
 
 def test_a_summed_loss_past_the_range_of_fp16_stays_finite(recipe, start):
-    engine = Engine(resolve("gelu"), recipe, 10, "cpu", torch.float16)
+    engine = VisionEngine(resolve("gelu"), recipe, 10, "cpu", torch.float16)
     pixels, moves, labels, _ = start(engine)
     engine.network.head.register_forward_hook(lambda *call: call[2] * 0 + torch.arange(10).half() * 5000)
     loss, _ = engine.loss(pixels, moves, labels)
@@ -59,11 +60,11 @@ def test_a_summed_loss_past_the_range_of_fp16_stays_finite(recipe, start):
 
 def test_a_constant_guess_is_divergence_but_a_right_one_on_lopsided_data_is_not():
     labels = (torch.arange(1000) < 5).long()
-    assert score(torch.eye(2)[labels], labels) == 100
+    assert accuracy(torch.eye(2)[labels], labels) == 100
     with pytest.raises(Diverged, match="constant"):
-        score(torch.eye(2)[labels * 0], labels)
+        accuracy(torch.eye(2)[labels * 0], labels)
     with pytest.raises(Diverged, match="non-finite"):
-        score(torch.full((1000, 2), float("nan")), labels)
+        accuracy(torch.full((1000, 2), float("nan")), labels)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +87,7 @@ def test_a_bad_option_is_named(options, message):
 def test_an_arm_that_does_not_fit_is_refused(digits):
     with pytest.raises(UsageError, match="even"):
         digits.configure(resolve("concat_relu2"), {"width1": 15})
-    with pytest.raises(UsageError, match="1400 training images"):
+    with pytest.raises(UsageError, match="1,400 training images"):
         digits.configure(resolve("gelu"), {"batch": 5000})
 
 

@@ -143,4 +143,4 @@ def list_(as_json: o.Json = False) -> None:
         print(title.replace("_", " ").capitalize())
         print("".join(f"  {name:<{width}}  {description}\n" for name, description in entries.items()))
     print("An arm is ACTIVATION[:option,...], such as relu2:skip,alternate or gelu:lr=0.2,epochs=0.5.")
-    print("file.py:function names your own activation, and --data takes a path to your own images.")
+    print("file.py:function names your own activation, and --data takes a path to your own images or text.")

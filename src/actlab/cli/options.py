@@ -7,13 +7,16 @@ from typer import Option
 
 from actlab.errors import UsageError
 
-Task = Annotated[str | None, Option(metavar="NAME", help="The built-in task: vision.")]
+Task = Annotated[str | None, Option(metavar="NAME", help="The built-in task: vision (the default) or text.")]
 Data = Annotated[
     str | None,
-    Option(metavar="NAME_OR_PATH", help="cifar10 (the default), cifar100, digits, or your own images."),
+    Option(
+        metavar="NAME_OR_PATH", help="A set from `actlab list`, or your own images or text. Default: cifar10."
+    ),
 ]
 Preset = Annotated[
-    str | None, Option(metavar="NAME", help="See `actlab list`. Default: reference on a GPU, else small.")
+    str | None,
+    Option(metavar="NAME", help="See `actlab list`. Default for images: reference on a GPU, else small."),
 ]
 ImageSize = Annotated[int | None, Option(metavar="PIXELS", help="The side that images are scaled to.")]
 Flip = Annotated[

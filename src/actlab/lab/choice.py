@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import import_module
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,14 @@ from actlab.errors import UsageError, unknown
 from actlab.lab.arms import Arm
 from actlab.tasks.base import Task
 
-TASKS = ("vision",)
+TASKS = {"vision": "VisionTask", "text": "TextTask"}
+_DATA_SETTINGS = ("data", "preset", "image_size", "flip")
+
+
+def _task_class(name: str) -> Any:
+    if name not in TASKS:
+        raise unknown("task", name, TASKS)
+    return getattr(import_module(f"actlab.tasks.{name}.task"), TASKS[name])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,28 +34,26 @@ class TaskChoice:
     def check(self, arms: list[Arm]) -> None:
         """Find the mistakes that can be found without data, so that none waits behind a download."""
         if self.train is not None:
-            for name in ("task", "data", "preset", "image_size", "flip"):
+            for name in ("task", *_DATA_SETTINGS):
                 if getattr(self, name) is not None:
                     raise UsageError(
                         f"{name!r} is a setting of the built-in task, and your own training function "
                         "replaces that. Leave one of them out."
                     )
             return
-        if self.task is not None and self.task not in TASKS:
-            raise unknown("task", self.task, TASKS)
-        from actlab.tasks.vision.recipe import PRESETS, check_options
-
-        if self.preset is not None and self.preset not in PRESETS:
-            raise unknown("preset", self.preset, PRESETS)
+        task = _task_class(self.task or "vision")
+        for name in self._settings().keys() - signature(task).parameters:
+            raise UsageError(f"The {task.name} task has no setting {name!r}. Leave it out.")
+        task.check_preset(self.preset)
         for arm in arms:
-            check_options(arm.options)
+            task.check_options(arm.options)
+
+    def _settings(self) -> dict[str, Any]:
+        return {name: value for name in _DATA_SETTINGS if (value := getattr(self, name)) is not None}
 
     def build(self, device: str) -> Task:
         if self.train is None:
-            from actlab.tasks.vision.task import VisionTask
-
-            data = "cifar10" if self.data is None else self.data
-            return VisionTask(data, self.preset, device, self.image_size, self.flip)
+            return _task_class(self.task or "vision")(device=device, **self._settings())
 
         from actlab.lab.function import FunctionTask, load_function
 
@@ -58,11 +65,10 @@ class TaskChoice:
 
 def catalogue() -> dict[str, dict[str, str]]:
     """The names that commands accept, each with its description."""
-    from actlab.tasks.vision.data.names import DATASETS
-    from actlab.tasks.vision.recipe import PRESETS
-
+    vision, text = map(_task_class, TASKS)
     return {
         "activations": {name: resolve(name).description for name in names()},
-        "presets": {name: recipe.description for name, recipe in PRESETS.items()},
-        "data_sets": dict(DATASETS),
+        "presets": {name: recipe.description for name, recipe in vision.presets.items()},
+        "text_presets": {name: recipe.description for name, recipe in text.presets.items()},
+        "data_sets": {**vision.data_sets, **text.data_sets},
     }

@@ -92,7 +92,8 @@ class Comparison(TaskChoice):
                         f"Stopped. Finished runs are kept: run the same command{how} to do the rest."
                     )
                 raise
-        return conclude(self.shown(records, sweep, task, setup), study, store)
+        records = self.shown(records, sweep, task, setup)
+        return conclude(records, _only(study, {record.arm for record in records}), store)
 
     def shown(self, records: list[Record], sweep: Sweep, task: Task, setup: dict[str, Any]) -> list[Record]:
         """The runs that the result covers."""
@@ -190,6 +191,12 @@ class Comparison(TaskChoice):
         return unused(f"{slug(setup['function'])}-{time.strftime('%Y%m%d-%H%M%S')}")
 
 
+def _only(study: Study, arms: set[str]) -> Study:
+    """The study without the rows that were left out on purpose."""
+    pairs = tuple(pair for pair in study.pairs if arms >= set(pair))
+    return replace(study, arms=tuple(arm for arm in study.arms if arm in arms), pairs=pairs)
+
+
 def unused(name: str) -> Path:
     """A new folder under runs/."""
     folders = (Path("runs", name if number == 1 else f"{name}-{number}") for number in count(1))
@@ -206,9 +213,9 @@ def _opening(
 
 
 def _stale(store: Store, blanks: list[Record]) -> int:
-    current = {each.arm: (each.setup, each.config) for each in blanks}
+    current = {each.arm: (each.deciding, each.config) for each in blanks}
     tests = (record for record in store.records.values() if record.phase == "test" and record.arm in current)
-    return sum((record.setup, record.config) != current[record.arm] for record in tests)
+    return sum((record.deciding, record.config) != current[record.arm] for record in tests)
 
 
 def compare(
@@ -240,7 +247,7 @@ def compare(
     Args:
         arms: Each is `ACTIVATION[:option,...]`, such as "gelu" or "relu2:skip,alternate".
         train: Your own `train(make_activation, seed, **options) -> score`, in place of the built-in task.
-        task, data, preset, image_size, flip: The built-in task. By default it is vision, on CIFAR-10.
+        task, data, preset, image_size, flip: The built-in task, "vision" (the default) or "text".
         seeds: A count, or the seeds themselves. By default ten on a GPU and three elsewhere.
         baseline: The arm that the others are judged against. By default the first.
         margin: The largest difference in score that counts as equivalent.

@@ -25,15 +25,13 @@ class Finished:
 def conclude(records: list[Record], study: Study, store: Store) -> Finished:
     """Summarise these runs, and write the folder's page."""
     present = dict.fromkeys(record.arm for record in records if record.phase == "test")
-    arms = (*(arm for arm in study.arms if arm in present), *sorted(present.keys() - study.arms))
-    baseline = study.baseline if study.baseline in present else None
-    study = replace(
-        study,
-        arms=arms,
-        baseline=baseline,
-        pairs=tuple(pair for pair in study.pairs if present.keys() >= set(pair)),
-        notes=(*study.notes, *_shortfalls(records, baseline or arms[0])),
-    )
+    # Arms with no run yet stay, so that a stopped sweep is corrected for all that was asked.
+    arms = (*study.arms, *sorted(present.keys() - study.arms))
+    asked = study.baseline or arms[0]
+    baseline = next(arm for arm in (asked, *arms) if arm in present)
+    notes = [f"{asked} has no runs yet, so {baseline} is the baseline."] * (baseline != asked)
+    notes += _shortfalls(records, baseline)
+    study = replace(study, arms=arms, baseline=baseline, notes=(*study.notes, *notes))
     result = summarise(records, study)
     files = {}
     if store.folder:
@@ -67,12 +65,11 @@ def report(
         )
         raise UsageError(f"{str(folder)!r} holds {what}.")
 
-    setup, study = tests[0].setup, tests[0].study
-    latest = {record.arm: record for record in reversed(tests) if record.setup == setup}
-    if (
-        len(study.arms) == 1
-    ):  # arms that were run one by one, as on several machines, keep the first as baseline
-        studies = [record.study for record in tests if record.setup == setup]
+    setup, study = tests[0].deciding, tests[0].study
+    latest = {record.arm: record for record in reversed(tests) if record.deciding == setup}
+    # Arms that were run one by one, as on several machines, keep the first as baseline.
+    if len(study.arms) == 1:
+        studies = [record.study for record in tests if record.deciding == setup]
         first = next((each for each in studies if len(each.arms) > 1), studies[-1])
         study = replace(study, arms=first.arms, baseline=first.baseline)
     if baseline is not None and baseline not in latest:
@@ -81,7 +78,6 @@ def report(
     changes: dict[str, Any] = {"baseline": baseline, "margin": margin, "lower_is_better": lower_is_better}
     study = replace(study, **{name: value for name, value in changes.items() if value is not None})
     baseline = next(arm for arm in (study.baseline, *study.arms, *sorted(latest)) if arm in latest)
-    study = replace(study, baseline=baseline)
 
     kept, left_out = [], Counter[str]()
     equal_to, budgets = identity(latest[baseline]), dict[str, float]()
@@ -139,13 +135,14 @@ def check_margin(margin: float | None) -> None:
 
 def _objection(record: Record, setup: dict[str, Any], latest: Record | None) -> str | None:
     """Why a run does not belong beside the latest ones, if it does not."""
-    own = record.setup
+    own = record.deciding
     if record.phase == "tune":
         if record.config.get("draw", 0) >= setup.get("tune", 0):
             return "from another search"
         own = own | {"tune": setup["tune"]}
     if own != setup:
         names = sorted(name for name in own.keys() | setup.keys() if own.get(name) != setup.get(name))
+        names = [name.removesuffix("_fingerprint") for name in names]
         main = [name for name in ("task", "data", "preset", "tag", "device_type", "tune") if name in names]
         return f"made with a different {' and '.join(name.replace('_', ' ') for name in (main or names)[:3])}"
     if latest is None:

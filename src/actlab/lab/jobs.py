@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from actlab.lab.arms import Arm
 from actlab.lab.store import now
@@ -15,7 +15,6 @@ from actlab.tasks.devices import describe_hardware
 class Job:
     blank: Record
     """The run's record, with all that is known before it starts. Its key is the finished record's."""
-    diagnose: bool = False
 
     def failed(self, reason: str) -> Record:
         return replace(self.blank, status="error", reason=reason, created=now())
@@ -27,6 +26,8 @@ class Runner:
 
     task: Task
     arms: dict[str, Arm]
+    diagnosed: set[str] = field(default_factory=set)
+    """Arms of which a diverged run has been replayed. One is enough."""
 
     def run(self, job: Job, device: str, progress: Callable[[float], None] = lambda done: None) -> Record:
         blank, arm = job.blank, self.arms[job.blank.arm]
@@ -36,13 +37,15 @@ class Runner:
             split="validation" if blank.phase == "tune" else "test",
             budget=blank.budget,
             progress=progress,
-            diagnose=job.diagnose,
+            diagnose=blank.phase == "test" and arm.name not in self.diagnosed,
         )
         try:
             outcome = self.task.run(arm.activation, arm.options | blank.tuned, trial)
         except (Exception, SystemExit):
             record = job.failed(traceback.format_exc())
         else:
+            if trial.diagnose and outcome.score is None:
+                self.diagnosed.add(arm.name)
             record = replace(
                 blank,
                 status="diverged" if outcome.score is None else "finished",
@@ -52,6 +55,7 @@ class Runner:
                 reason=outcome.reason,
                 path=outcome.path,
                 diagnosis=outcome.diagnosis,
+                measures=outcome.measures,
                 created=now(),
             )
         record = replace(record, curve=trial.curve, hardware=describe_hardware(device))

@@ -70,6 +70,8 @@ class Reproduction(Comparison):
 def reproduction(quick: bool = False, rows: Iterable[int] | None = None, **options: Any) -> Reproduction:
     if changed := [name for name in ("train", "tune") if options.get(name)]:
         raise UsageError(f"The published experiment has no `{changed[0]}`. Use compare for that.")
+    if options.get("task") == "text":
+        raise UsageError("The published experiment is on images. Use compare for the text task.")
     if quick:
         if options.get("data") not in (None, "digits") or options.get("preset") not in (None, "tiny"):
             raise UsageError(

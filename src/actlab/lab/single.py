@@ -16,7 +16,7 @@ from actlab.lab.sweep import blank
 from actlab.lab.words import slug
 from actlab.results import Study
 from actlab.tasks.devices import pick_device
-from actlab.tasks.vision.saved import WEIGHTS
+from actlab.tasks.saved import WEIGHTS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +45,7 @@ class Training(TaskChoice):
         study = Study(
             (arm.name,), metric=task.metric, lower_is_better=task.lower_is_better, margin=task.margin
         )
-        job = Job(replace(blank(arm.name, task.setup(), config, study, self.command), seed=self.seed), True)
+        job = Job(replace(blank(arm.name, task.setup(), config, study, self.command), seed=self.seed))
         folder = out or unused(f"{self.kind}-{slug(arm.name)}")
         store = Store(folder)
         store.check_writable()

@@ -41,12 +41,7 @@ class Sweep:
     reused: list[Record] = field(default_factory=list)
 
     def over_seeds(self, blanks: list[Record], what: str) -> list[Record]:
-        jobs = [
-            Job(replace(each, seed=seed), diagnose=seed == self.seeds[0] and each.phase == "test")
-            for each in blanks
-            for seed in self.seeds
-        ]
-        return self.run(jobs, what)
+        return self.run([Job(replace(each, seed=seed)) for each in blanks for seed in self.seeds], what)
 
     def run(self, jobs: list[Job], what: str) -> list[Record]:
         """Records in the order of `jobs`, each of which the progress display already expects."""
@@ -65,4 +60,5 @@ class Sweep:
                 records[id(job)] = self.store.add(record)
             finally:  # with a full disk, the score is at least on the screen
                 self.progress.finished(job, record)
-        return [records[id(job)] for job in jobs]
+        # A reused run may have known its data by another name.
+        return [replace(records[id(job)], setup=job.blank.setup) for job in jobs]

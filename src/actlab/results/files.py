@@ -27,18 +27,20 @@ def write_atomically(path: Path, text: str) -> Path:
 
 def csv_text(records: Sequence[Record], metric: str) -> str:
     tuned = sorted({name for record in records for name in record.tuned})
+    measures = sorted({name for record in records for name in record.measures})
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(
         ["arm", "seed", "phase", "status", "metric", "score", "seconds", "compile_seconds", "budget"]
         + [f"tuned_{name}" for name in tuned]
+        + measures
         + ["reason", *_SETUP_COLUMNS, "path", "hardware", "created"]
     )
     for run in records:
         score = score_of(run)
         status = "diverged" if score is None and run.status != "error" else run.status
         cells = [run.arm, run.seed, run.phase, status, metric, score, run.seconds, run.compile_seconds]
-        cells += [run.budget, *(run.tuned.get(name) for name in tuned)]
+        cells += [run.budget, *(run.tuned.get(name) for name in tuned), *map(run.measures.get, measures)]
         cells += [last_line(run) if run.status == "error" else run.reason]
         cells += [*(run.setup.get(name) for name in _SETUP_COLUMNS), run.path, run.hardware, run.created]
         writer.writerow(map(_never_a_formula, cells))

@@ -110,12 +110,20 @@ class Record:
     study: Study = field(default_factory=Study)
     diagnosis: dict[str, Any] | None = None
     """From a replay of a diverged run: "text", "sites", "steps", and "scale" as scale[site][step]."""
+    measures: dict[str, float] = field(default_factory=dict)
+    """Shares from 0 to 1 that describe the trained network, such as "zeros" and "skippable"."""
     format: int = FORMAT
+
+    @property
+    def deciding(self) -> dict[str, Any]:
+        """The setup without its notes and the data's name: renaming a folder changes no result."""
+        return {name: value for name, value in self.setup.items() if name not in ("data", "notes")}
 
     @property
     def key(self) -> str:
         """A hash of all that decides the result, and of nothing that a run finds out."""
-        decides = [self.arm, self.seed, self.phase, float(self.budget), self.tuned, self.setup, self.config]
+        setup = self.deciding
+        decides = [self.arm, self.seed, self.phase, float(self.budget), self.tuned, setup, self.config]
         return hashlib.sha256(json.dumps(decides, sort_keys=True).encode()).hexdigest()[:20]
 
     def to_json(self) -> str:
@@ -156,7 +164,7 @@ _RECORD_FIELDS = {item.name for item in fields(Record)}
 _STUDY_FIELDS = {item.name for item in fields(Study)}
 _KINDS: dict[str, Any] = {
     **dict.fromkeys(("arm", "path", "hardware", "command", "created"), str),
-    **dict.fromkeys(("tuned", "setup", "config"), dict),
+    **dict.fromkeys(("tuned", "setup", "config", "measures"), dict),
     **dict.fromkeys(("score", "seconds", "compile_seconds"), float | int | None),
     "seed": int,
     "budget": float | int,

@@ -96,6 +96,13 @@ class Row:
         return self.records[0].tuned if self.records else {}
 
     @property
+    def measures(self) -> dict[str, float]:
+        """The mean of each over the finished runs that have it."""
+        runs = [record.measures for record in self.finished]
+        names = distinct(name for run in runs for name, value in run.items() if value is not None)
+        return {name: mean(run[name] for run in runs if run.get(name) is not None) for name in names}
+
+    @property
     def hardware(self) -> list[str]:
         return distinct(record.hardware for record in self.records)
 
@@ -130,6 +137,7 @@ class Row:
             "compile_seconds": self.compile_seconds,
             "budget": self.budget,
             "tuned": self.tuned,
+            "measures": self.measures,
             "hardware": self.hardware,
             "paths": self.paths,
         }

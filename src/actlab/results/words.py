@@ -30,7 +30,7 @@ class Numbers:
         halves = [(row.ci95[1] - row.ci95[0]) / 2 for row in rows if row.ci95]
         finest = min((half for half in halves if half > 0), default=sizes[0] / 100)
         leading = math.floor(math.log10(sizes[0]))
-        decimals = min(max(1 - math.floor(math.log10(finest)), 3 - leading), 5 - leading)
+        decimals = min(max(1 - math.floor(math.log10(max(finest, 1e-300))), 3 - leading), 5 - leading)
         in_percent = result.study.metric == "accuracy" and "test_images" in result.setup
         self.format = ".2f" if in_percent else f".{max(decimals, 0)}f" if decimals <= 8 else ".4g"
 
@@ -59,7 +59,7 @@ def title(result: Result) -> str:
 
 
 def context(setup: dict[str, Any]) -> str:
-    """One line on what was trained: the data, the preset and how many images."""
+    """One line on what was trained: the data, the preset and how much of it."""
     forms = {
         "function": "{}",
         "tag": "tag {}",
@@ -67,6 +67,8 @@ def context(setup: dict[str, Any]) -> str:
         "preset": "preset {}",
         "train_images": "{:,} training images",
         "test_images": "{:,} test images",
+        "train_bytes": "{:,} training bytes",
+        "test_bytes": "{:,} test bytes",
         "precision": "{}",
     }
     return ", ".join(form.format(setup[name]) for name, form in forms.items() if setup.get(name))
@@ -122,6 +124,10 @@ def _arms(result: Result, rows: Sequence[Row], numbers: Numbers, equal_time: boo
         columns.append(("errors", [str(len(row.errors)) for row in rows]))
     if any(record.seconds is not None for record in result.records):
         columns.append(("seconds", [duration(row.seconds) for row in rows]))
+    for name in distinct(name for row in rows for name in row.measures):
+        columns.append(
+            (name, [f"{row.measures[name]:.1%}" if name in row.measures else NOTHING for row in rows])
+        )
     if equal_time:
         columns.append(("length", [f"{row.budget:.2f}x" if row.budget else NOTHING for row in rows]))
     kinds = ["name"] + ["number"] * len(columns)
@@ -193,6 +199,11 @@ def footnotes(result: Result) -> Iterator[str]:
         yield f"Arms too close to tell apart can be shown equivalent with a {wider}margin."
     if any(one.seeds_needed for one in comparisons):
         yield "Seeds needed are for each arm, for 80% power if the difference and spreads seen so far hold."
+    if any(row.measures for row in result.arms):
+        yield (
+            "Zeros is the share of activations that are exactly zero. Skippable is the share of hidden units "
+            "that can be left out for a 20% error in their block's output (CETT 0.2)."
+        )
     if any(row.seconds is not None for row in result.arms):
         compiling = sum(record.compile_seconds or 0.0 for record in result.records)
         apart = f" Compiling took another {duration(compiling)} s in all." if compiling >= 0.05 else ""

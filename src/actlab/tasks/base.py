@@ -44,6 +44,8 @@ class Outcome:
     reason: str | None = None
     """How it diverged, such as "non-finite loss at step 3"."""
     diagnosis: dict[str, Any] | None = None
+    measures: dict[str, float] = field(default_factory=dict)
+    """Shares from 0 to 1 that describe the trained network, such as its sparsity."""
 
 
 class Task(Protocol):

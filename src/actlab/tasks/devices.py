@@ -66,13 +66,6 @@ def has_triton(device: str) -> bool:
     )
 
 
-def precision(device: str) -> torch.dtype:
-    """The type that activations and products have on this device. Weights and losses are always fp32."""
-    if torch.device(device).type == "cuda":
-        return torch.float16
-    return torch.bfloat16 if has_bf16(device) else torch.float32
-
-
 def synchronize(device: str) -> None:
     if device != "cpu":
         torch.accelerator.synchronize(device)

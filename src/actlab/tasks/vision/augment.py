@@ -6,6 +6,7 @@ from itertools import count
 import torch
 from torch import Tensor
 
+from actlab.errors import UsageError
 from actlab.tasks.vision.recipe import Recipe
 
 
@@ -23,6 +24,10 @@ def move(pixels: Tensor, moves: Tensor) -> Tensor:
 
 def batches(images: int, recipe: Recipe, generator: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
     """Endless (indices, moves). Each image is mirrored at random once, then turned over each epoch."""
+    if recipe.batch > images:
+        raise UsageError(
+            f"batch={recipe.batch} is more than the {images:,} images left to train on. Lower it."
+        )
     device = generator.device
     mirrored = torch.randint(2, (images, 1), generator=generator, device=device)
     for epoch in count():

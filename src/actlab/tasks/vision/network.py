@@ -11,8 +11,6 @@ from actlab.tasks.vision.recipe import Recipe
 
 Convolve = Callable[[Tensor, Tensor, bool], Tensor]
 
-NORM_MOMENTUM = 0.4
-
 
 def convolve(x: Tensor, weight: Tensor, pool: bool) -> Tensor:
     """A 3x3 convolution that keeps the map's size, then a 2x2 max-pool if asked."""
@@ -61,7 +59,7 @@ class Norm(nn.BatchNorm2d):
     """Batch norm with a learned bias and no learned scale."""
 
     def __init__(self, channels: int, eps: float) -> None:
-        super().__init__(channels, eps=eps, momentum=NORM_MOMENTUM)
+        super().__init__(channels, eps=eps, momentum=0.4)
         self.weight.requires_grad_(False)
 
 

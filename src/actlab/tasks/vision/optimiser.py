@@ -1,12 +1,12 @@
-"""Muon for the convolutions and Nesterov SGD for the rest, as tensor operations that never ask the host."""
+"""Muon for the convolutions and Nesterov SGD for the rest."""
 
 import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
+from actlab.tasks.optimiser import Optimiser, nesterov, orthogonalise
 from actlab.tasks.vision.network import Conv, Head, Network, Norm, Shortcut, Whitening
 from actlab.tasks.vision.recipe import Recipe
 
@@ -26,46 +26,19 @@ def schedule(recipe: Recipe, steps: int, whiten_steps: int) -> Tensor:
     return torch.stack([rates, decay.expand_as(rates)], dim=2)
 
 
-def orthogonalise(matrices: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    """Three Newton-Schulz steps, which take each matrix's singular values towards 1.
-
-    Matrices with the same shorter side go as one batch. Padding with columns of zeros changes no result.
-    """
-    wide = [matrix.T if len(matrix) > matrix.shape[1] else matrix for matrix in matrices]
-    for rows in sorted({len(matrix) for matrix in wide}):
-        members = [index for index, matrix in enumerate(wide) if len(matrix) == rows]
-        columns = max([wide[index].shape[1] for index in members])
-        x = torch.stack([F.pad(wide[index], (0, columns - wide[index].shape[1])) for index in members])
-        x = (x / (torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True) + 1e-7)).to(dtype)
-        for _ in range(3):
-            gram = x @ x.mT
-            x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
-        for place, index in enumerate(members):
-            wide[index] = x[place, :, : wide[index].shape[1]]
-    return [new if new.shape == old.shape else new.T for new, old in zip(wide, matrices, strict=True)]
-
-
-class Optimiser:
-    def __init__(self, network: Network, recipe: Recipe, dtype: torch.dtype) -> None:
-        """`dtype` is that of the Newton-Schulz steps."""
-        owned = [
+class MuonAndSGD(Optimiser):
+    def __init__(self, network: Network, recipe: Recipe, device: str, dtype: torch.dtype) -> None:
+        grouped = (
             (parameter, _GROUPS.get(type(module), ACTIVATIONS))
             for module in network.modules()
             for parameter in module.parameters(recurse=False)
             if parameter.requires_grad
-        ]
-        self.parameters = [parameter for parameter, _ in owned]
-        self.groups = [group for _, group in owned]
-        self.velocities = [torch.zeros_like(parameter) for parameter in self.parameters]
-        self.momentum, self.sgd_momentum, self.dtype = recipe.momentum, recipe.sgd_momentum, dtype
-
-    def reset(self) -> None:
-        for velocity in self.velocities:
-            velocity.zero_()
+        )
+        super().__init__(grouped, device, dtype)
+        self.momentum, self.sgd_momentum = recipe.momentum, recipe.sgd_momentum
 
     @torch.no_grad()
     def update(self, grads: Sequence[Tensor | None], rates: Tensor) -> None:
-        """One step. `rates` is a row of `schedule`."""
         filters, directions = [], []
         for parameter, group, velocity, grad in zip(
             self.parameters, self.groups, self.velocities, grads, strict=True
@@ -75,7 +48,7 @@ class Optimiser:
             momentum = self.momentum if group == FILTERS else self.sgd_momentum
             if group != FILTERS:
                 grad = grad + rates[group, 1] * parameter
-            direction = grad + momentum * velocity.mul_(momentum).add_(grad)
+            direction = nesterov(velocity, grad, momentum)
             if group == FILTERS:
                 filters.append(parameter.permute(0, 2, 3, 1))
                 directions.append(direction.permute(0, 2, 3, 1).flatten(1))

@@ -1,16 +1,12 @@
 """How the vision network is shaped and trained: one typed recipe, and the presets that are values of it."""
 
 import math
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from actlab.errors import UsageError, unknown
-from actlab.tasks.base import Option, Options
-
-
-def _option(default: Any, low: float = 0, high: float = 1) -> Any:
-    """A field that an arm may override, with the least and the greatest value it may have."""
-    return field(default=default, metadata={"range": (low, high)})
+from actlab.errors import UsageError
+from actlab.tasks.base import Options
+from actlab.tasks.options import checked, option
 
 
 @dataclass(frozen=True)
@@ -18,26 +14,26 @@ class Recipe:
     """The defaults are the published recipe, Keller Jordan's airbench94_muon."""
 
     description: str = ""
-    skip: bool = _option(False)
-    alternate: bool = _option(False)
-    width1: int = _option(64, 2, 2048)
-    width2: int = _option(256, 2, 2048)
-    width3: int = _option(256, 2, 2048)
-    norm_eps: float = _option(1e-12, 1e-20, 1)
-    batch: int = _option(2000, 2, 65536)
-    epochs: float = _option(8.0, 1e-3, 1e4)
-    whiten_epochs: float = _option(3.0, 0, 1e4)
-    lr: float = _option(0.24, 1e-8, 1e3)
-    momentum: float = _option(0.6)
-    bias_lr: float = _option(0.053, 1e-8, 1e3)
-    head_lr: float = _option(0.67, 1e-8, 1e3)
-    activation_lr: float = _option(0.01, 0, 1e3)
-    sgd_momentum: float = _option(0.85)
-    weight_decay: float = _option(2e-6)
-    smoothing: float = _option(0.2)
-    shift: int = _option(2, 0, 8)
-    flip: bool = _option(True)
-    views: int = _option(6, 1, 6)
+    skip: bool = option(False)
+    alternate: bool = option(False)
+    width1: int = option(64, 2, 2048)
+    width2: int = option(256, 2, 2048)
+    width3: int = option(256, 2, 2048)
+    norm_eps: float = option(1e-12, 1e-20, 1)
+    batch: int = option(2000, 2, 65536)
+    epochs: float = option(8.0, 1e-3, 1e4, compiled=False)
+    whiten_epochs: float = option(3.0, 0, 1e4, compiled=False)
+    lr: float = option(0.24, 1e-8, 1e3, compiled=False)
+    momentum: float = option(0.6)
+    bias_lr: float = option(0.053, 1e-8, 1e3, compiled=False)
+    head_lr: float = option(0.67, 1e-8, 1e3, compiled=False)
+    activation_lr: float = option(0.01, 0, 1e3, compiled=False)
+    sgd_momentum: float = option(0.85)
+    weight_decay: float = option(2e-6, compiled=False)
+    smoothing: float = option(0.2)
+    shift: int = option(2, 0, 8)
+    flip: bool = option(True)
+    views: int = option(6, 1, 6)
     images: int | None = None
     """How many training images of a built-in set to use. A user's own are all used."""
     least_steps: int = 200
@@ -62,29 +58,12 @@ PRESETS = {
     "reference": Recipe("the published recipe, 94% on CIFAR-10: the default on an NVIDIA GPU"),
 }  # fmt: skip
 
-OPTIONS = {entry.name: entry for entry in fields(Recipe) if "range" in entry.metadata}
-
 
 def check_options(options: Options) -> dict[str, Any]:
-    """An arm's options as recipe fields, each of its field's type."""
-    return {name: _checked(name, value) for name, value in options.items()}
-
-
-def _checked(name: str, value: Option) -> Option:
-    if name not in OPTIONS:
-        raise unknown("option", name, OPTIONS)
-    default, (low, high) = OPTIONS[name].default, OPTIONS[name].metadata["range"]
-    if isinstance(default, bool):
-        if value not in (True, False):
-            raise UsageError(f"Option {name!r} is a switch, not {value!r}. Write {name} or {name}=false.")
-        return bool(value)
-    whole = isinstance(default, int)
-    if isinstance(value, bool | str) or not low <= value <= high or (whole and value % 1):
-        kind = "a whole number" if whole else "a number"
-        raise UsageError(f"Option {name!r} takes {kind} from {low:g} to {high:g}, as in {name}={default:g}.")
-    if name == "views" and value not in (1, 2, 3, 6):
+    values = checked(Recipe, options)
+    if values.get("views") in (4, 5):
         raise UsageError("Option 'views' is 1, 2 (with the mirror image), 3 (with two shifts) or 6 (both).")
-    return int(value) if whole else float(value)
+    return values
 
 
 def fit(recipe: Recipe, images: int, grey_safe: bool) -> tuple[Recipe, list[str]]:

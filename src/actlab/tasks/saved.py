@@ -1,0 +1,59 @@
+"""A trained network on disk: a plain state dict, and beside it a description in JSON."""
+
+import json
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from actlab.activations import Activation, names, resolve
+from actlab.errors import UsageError, missing_path
+
+WEIGHTS = "weights.pt"
+DESCRIPTION = "weights.meta"  # not *.json, which in a results folder means a run
+FORMAT = 1
+_BUILDERS = {"vision": "actlab.tasks.vision.classifier", "text": "actlab.tasks.text.model"}
+
+
+def save(folder: Path, network: nn.Module, activation: Activation, description: dict[str, Any]) -> None:
+    formula = None if activation.builtin else activation.fingerprint
+    description = {"format": FORMAT, "activation": activation.name, "formula": formula, **description}
+    folder.mkdir(parents=True, exist_ok=True)
+    partial = folder / f"{WEIGHTS}.partial"
+    with partial.open("wb") as file:
+        torch.save({name: value.cpu().contiguous() for name, value in network.state_dict().items()}, file)
+    (folder / DESCRIPTION).write_text(json.dumps(description, indent=1), encoding="utf-8")
+    partial.replace(folder / WEIGHTS)
+
+
+def load(folder: str | Path, activation: str | None = None) -> Any:
+    """What `actlab train` saved in `folder`, on the CPU and in eval mode: a Classifier or a LanguageModel.
+
+    Loading runs no code that the folder names. For a network trained with `file.py:function`, pass that as
+    `activation`.
+    """
+    folder = Path(folder).expanduser()
+    if not folder.exists():
+        raise missing_path("folder", folder)
+    if folder.name == WEIGHTS:
+        folder = folder.parent
+    if not ((folder / WEIGHTS).is_file() and (folder / DESCRIPTION).is_file()):
+        raise UsageError(f"{str(folder)!r} needs {WEIGHTS} and {DESCRIPTION}, which `actlab train` saves.")
+    description = json.loads((folder / DESCRIPTION).read_bytes())
+    if description["format"] > FORMAT:
+        raise UsageError(f"{str(folder)!r} was saved by a later actlab. Upgrade actlab to load it.")
+    name = description["activation"]
+    if activation is None and name not in names():
+        raise UsageError(
+            f"This network uses the activation {name!r}. Define it, or pass activation='file.py:function'."
+        )
+    formula = resolve(activation or name)
+    if activation is None and description["formula"] not in (None, formula.fingerprint):
+        raise UsageError(
+            f"{name!r} has changed since this network was trained. Pass activation={name!r} to use it anyway."
+        )
+    model = import_module(_BUILDERS[description["task"]]).build(formula, description)
+    model.network.load_state_dict(torch.load(folder / WEIGHTS, map_location="cpu", weights_only=True))
+    return model.eval()

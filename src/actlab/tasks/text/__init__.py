@@ -1,0 +1,1 @@
+"""Next-byte prediction with a small GPT."""

@@ -1,0 +1,80 @@
+"""A byte-level GPT: pre-norm blocks with rotary attention and `actlab.FeedForward`."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from actlab.activations import Activation, ActivationModule, FeedForward, resolve
+from actlab.tasks.text.recipe import HEAD_WIDTH, Recipe
+
+
+def _norm(x: Tensor) -> Tensor:
+    return F.layer_norm(x, x.shape[-1:])
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.out = nn.Linear(width, width, bias=False)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        query, key, value = self.qkv(x).unflatten(-1, (3, -1, HEAD_WIDTH)).unbind(2)
+        cos, sin = cos.to(value.dtype), sin.to(value.dtype)
+        query, key = (each * cos + each.roll(HEAD_WIDTH // 2, -1) * sin for each in (query, key))
+        mixed = F.scaled_dot_product_attention(
+            query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), is_causal=True
+        )
+        return self.out(mixed.transpose(1, 2).flatten(2))
+
+
+class Block(nn.Module):
+    def __init__(self, activation: Activation, recipe: Recipe) -> None:
+        super().__init__()
+        self.attention = Attention(recipe.width)
+        hidden = recipe.hidden(activation.expansion)
+        self.feed_forward = FeedForward(recipe.width, hidden, activation, gated=recipe.gated, bias=False)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        x = x + self.attention(_norm(x), cos, sin)
+        return x + self.feed_forward(_norm(x))
+
+
+class Network(nn.Module):
+    """Takes bytes shaped (count, length), as int64, and gives the logits of each next byte."""
+
+    cos: Tensor
+    sin: Tensor
+
+    def __init__(self, activation: Activation, recipe: Recipe) -> None:
+        super().__init__()
+        other = resolve("gelu") if recipe.alternate else activation
+        with torch.random.fork_rng(devices=[]):  # `reset` draws the real weights
+            self.embedding = nn.Embedding(256, recipe.width)
+            self.blocks = nn.ModuleList(
+                Block((activation, other)[i % 2], recipe) for i in range(recipe.layers)
+            )
+            self.head = nn.Linear(recipe.width, 256, bias=False)
+        angles = torch.arange(recipe.context)[:, None, None] * 1000.0 ** -torch.linspace(
+            0, 1, HEAD_WIDTH // 2
+        )
+        self.register_buffer("cos", torch.cat([angles.cos(), angles.cos()], -1), persistent=False)
+        self.register_buffer("sin", torch.cat([-angles.sin(), angles.sin()], -1), persistent=False)
+
+    @torch.no_grad()
+    def reset(self, generator: torch.Generator) -> None:
+        """Starts afresh, in place. Layers that write to the residual stream or the logits start small."""
+        for name, module in self.named_modules():
+            if isinstance(module, nn.Embedding):
+                module.weight.normal_(generator=generator)
+            elif isinstance(module, nn.Linear):
+                gain = 0.1 if name.endswith(("out", "down", "head")) else 1.0
+                module.weight.normal_(std=gain * module.in_features**-0.5, generator=generator)
+            elif isinstance(module, ActivationModule):
+                module.reset_parameters()
+
+    def forward(self, text: Tensor) -> Tensor:
+        x, length = self.embedding(text), text.shape[1]
+        for block in self.blocks:
+            x = block(x, self.cos[:length], self.sin[:length])
+        return self.head(_norm(x))

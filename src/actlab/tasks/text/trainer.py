@@ -1,0 +1,70 @@
+"""One run of the text recipe, scored in bits per byte."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from actlab.tasks.text.engine import TextEngine, schedule
+from actlab.tasks.text.recipe import Recipe
+from actlab.tasks.trainer import Diverged, Trainer
+from actlab.tools.sparsity import sparsity
+
+CETT = 0.2
+
+
+@dataclass(frozen=True)
+class Data:
+    """Bytes on the device."""
+
+    train: Tensor
+    test: Tensor
+
+
+def bits_per_byte(predict: Callable[[Tensor], Tensor], text: Tensor, context: int, batch: int) -> float:
+    """The mean cost of every byte but the first, read in windows of `context` that do not overlap."""
+    padding = -(len(text) - 1) % context
+    inputs = F.pad(text[:-1].long(), (0, padding)).view(-1, context)
+    targets = F.pad(text[1:].long(), (0, padding), value=-1).view(-1, context)
+    nats = [
+        F.cross_entropy(predict(part).flatten(0, 1), wanted.flatten(), ignore_index=-1, reduction="sum")
+        for part, wanted in zip(inputs.split(batch), targets.split(batch), strict=True)
+    ]
+    return sum(torch.stack(nats).tolist()) / (len(text) - 1) / math.log(2)
+
+
+class TextTrainer(Trainer[TextEngine, Recipe, Data]):
+    def steps(self) -> int:
+        return max(1, round(self.recipe.steps * self.trial.budget))
+
+    def test_cost(self) -> float:
+        return len(self.data.test) / (3 * self.recipe.batch * self.recipe.context)
+
+    def start(self) -> Iterator[tuple[Tensor, ...]]:
+        device, recipe = self.engine.device, self.recipe
+        self.engine.network.reset(torch.Generator(device).manual_seed(self.trial.seed))
+        # A stream of its own, so that arms with different shapes still see the same text.
+        generator = torch.Generator(device).manual_seed(self.trial.seed ^ 0x9E3779B9)
+        windows = self.data.train.unfold(0, recipe.context + 1, 1)
+        for rates in schedule(recipe, self.steps()).to(device):
+            text = windows[
+                torch.randint(len(windows), (recipe.batch,), generator=generator, device=device)
+            ].long()
+            yield text[:, :-1], text[:, 1:], rates
+
+    def score(self) -> float:
+        bits = bits_per_byte(self.engine.predict, self.data.test, self.recipe.context, self.recipe.batch)
+        if not math.isfinite(bits):
+            raise Diverged("non-finite output on the test text")
+        if bits > 8:
+            raise Diverged(f"{bits:.3g} bits per byte, which is worse than guessing")
+        return bits
+
+    def measures(self) -> dict[str, float]:
+        windows = self.data.test.unfold(0, self.recipe.context, self.recipe.context)
+        sample = windows[:: max(1, windows.numel() // 4096)].long()
+        found = sparsity(self.engine.network, sample, cett=CETT)
+        return {"zeros": found.zeros} | ({} if found.skippable is None else {"skippable": found.skippable})
