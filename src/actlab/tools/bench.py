@@ -57,6 +57,9 @@ def bench(
         cases += [(each, shape, "block") for each in chosen if names or each.name in HEADLINE[:2]]
         cases += [(activations.resolve("silu"), shape, "gated block")] * (not names and not quick)
 
+    # glibc keeps freed blocks up to the largest that it has seen, at most 32 MB. Any training run has shown
+    # it one; without this, the page faults in a case would depend on the cases before it.
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
     rows: list[Row] = []
     notes: dict[str, None] = {}
     with (
@@ -71,7 +74,9 @@ def bench(
             if progress:
                 progress(f"{index}/{len(cases)} {activation.name} {kind}, {'x'.join(map(str, shape))}")
             x = torch.randn(shape, device=where, dtype=DTYPES[precision], requires_grad=True)
-            rows.append(_case(activation, kind, x, 0.25 if quick else 0.6, notes))
+            # Blocks are mostly matrix products, so their differences are small and need longer to show.
+            seconds = 0.25 if quick else 0.6 if kind == "activation" else 10
+            rows.append(_case(activation, kind, x, seconds, notes))
     return Benchmark(_hardware(where), torch.__version__, precision, rows, list(notes))
 
 
