@@ -13,7 +13,7 @@ from actlab.errors import UsageError
 
 def bench(
     names: Annotated[
-        list[str] | None, Argument(metavar="[NAME]...", help="Activations or file.py:function. Default: all.")
+        list[str] | None, Argument(metavar="NAME", help="Activations or file.py:function. Default: all.")
     ] = None,
     device: Annotated[
         str | None, Option(metavar="NAME", help="cpu, cuda or cuda:N. Default: a GPU if there is one.")
