@@ -52,8 +52,8 @@ PRESETS = {
     ),
     "small": Recipe(
         "a narrow net, on 10,000 images of a CIFAR set or all of your own: the default without a GPU",
-        width1=32, width2=64, width3=64, norm_eps=1e-4, batch=250, epochs=2.0, whiten_epochs=0.75,
-        images=10_000, least_steps=80,
+        width1=32, width2=64, width3=64, norm_eps=1e-4, batch=250, epochs=2.5, whiten_epochs=1.0, views=2,
+        images=10_000, least_steps=100,
     ),
     "reference": Recipe("the published recipe, 94% on CIFAR-10: the default on an NVIDIA GPU"),
 }  # fmt: skip
@@ -73,8 +73,8 @@ def fit(recipe: Recipe, images: int, grey_safe: bool) -> tuple[Recipe, list[str]
         batch = max(2, images // 3)
         notes.append(f"Batches hold {batch:,} images, not {recipe.batch:,}, because the set is small.")
         recipe = replace(recipe, batch=batch)
-    epochs = float(math.ceil(recipe.least_steps / (images // recipe.batch)))
-    if epochs > recipe.epochs:
+    if recipe.epochs * (images // recipe.batch) < recipe.least_steps:
+        epochs = float(math.ceil(recipe.least_steps / (images // recipe.batch)))
         notes.append(f"Training takes {epochs:g} epochs, not {recipe.epochs:g}, because the set is small.")
         recipe = replace(recipe, epochs=epochs, whiten_epochs=recipe.whiten_epochs * epochs / recipe.epochs)
     if grey_safe and recipe.norm_eps < 1e-4:

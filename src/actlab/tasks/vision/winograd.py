@@ -23,11 +23,11 @@ CHUNK = 1 << 22
 
 def convolve(x: Tensor, weight: Tensor, pool: bool) -> Tensor:
     """`network.convolve`, for square fp32 maps."""
-    if (
-        x.shape[-1] < 2 or len(weight) * weight.shape[1] < 1024
-    ):  # the transforms would cost more than they save
+    training = torch.is_grad_enabled()
+    # With few channels the transforms cost more than they save. Training uses each transform twice.
+    if x.shape[-1] < 2 or len(weight) * weight.shape[1] < (1024 if training else 8192):
         return network.convolve(x, weight, pool)
-    return _Convolution.apply(x, weight, pool, torch.is_grad_enabled())
+    return _Convolution.apply(x, weight, pool, training)
 
 
 @cache
