@@ -115,7 +115,7 @@ def load(spec: str) -> Activation:
     path = Path(file).expanduser()
     if not path.is_file():
         raise missing_path("file", path)
-    members = vars(_run(path.resolve()))
+    members = vars(run_file(path.resolve()))
     if name not in members:
         own = [key for key, value in members.items() if inspect.isfunction(value)]
         raise unknown(f"function in {file}:", name, own)
@@ -125,7 +125,7 @@ def load(spec: str) -> Activation:
     return _tried(_define(spec, members[name], concat=False, learn={}), complete=True)
 
 
-def _run(path: Path) -> ModuleType:
+def run_file(path: Path) -> ModuleType:
     """The file as a module, run once for each content that it has."""
     source = path.read_bytes()
     name = f"actlab_user_{sha256(bytes(path) + source).hexdigest()[:16]}"
