@@ -93,3 +93,23 @@ def test_constructors_take_arguments_as_their_users_expect():
 def test_fingerprints_are_distinct_and_stay_put():
     assert len({resolve(name).fingerprint for name in names()}) == len(names())
     assert resolve("relu2").fingerprint == "63feddcfd9bebfaf"  # Stored runs are found by it.
+
+
+@pytest.mark.parametrize("given", [actlab.relu2, actlab.ReLU2, actlab.ReLU2()])
+def test_a_function_class_or_module_stands_for_its_name(given):
+    assert type(actlab.FeedForward(4, 8, given).activation) is actlab.ReLU2
+
+
+@pytest.mark.parametrize(
+    ("mistake", "advice"),
+    [
+        (lambda: actlab.ASQU(512), "channels and dim by keyword"),
+        (lambda: actlab.ReLU2(torch.ones(3)), "call the module"),
+        (lambda: actlab.ASQU(channels=8)(torch.ones(2, 8, 1, 1)), "dim=1"),
+        (lambda: actlab.ASQU(channels=8)(torch.ones(4096, 9)), "8 channels"),
+        (lambda: actlab.FeedForward(8, 8 * 8 / 3), "integers"),
+    ],
+)
+def test_a_misplaced_argument_is_refused(mistake, advice):
+    with pytest.raises(actlab.UsageError, match=advice):
+        mistake()

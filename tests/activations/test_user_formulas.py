@@ -1,8 +1,10 @@
 import pickle
+import random
 import subprocess
 import sys
 
 import cloudpickle
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
@@ -10,7 +12,7 @@ from torch.testing import assert_close
 
 import actlab
 from actlab.activations import names, resolve
-from actlab.kernels.expr import OPERATIONS, describe, trace
+from actlab.kernels.expr import OPERATIONS, describe, evaluate, trace
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning")  # Triton's interpreter.
 LARGE = (64, 1024)
@@ -88,6 +90,39 @@ def test_a_changed_variable_reaches_the_kernel_and_the_fingerprint(path):
     assert resolve("scaled").fingerprint != before[1]
 
 
+def test_a_variable_that_changes_before_the_backward_pass_does_not_reach_it(path):
+    settings = {"scale": 2.0}
+    scaled = actlab.activation(name="scaled")(lambda x: settings["scale"] * x * x)
+    x = torch.ones(4, device=path.device, requires_grad=True)
+    y = scaled(x).sum()
+    settings["scale"] = 3.0
+    for again in (True, False):
+        assert torch.autograd.grad(y, x, retain_graph=True, create_graph=again)[0].tolist() == [4] * 4
+
+
+@pytest.mark.parametrize("formula", FORMULAS.values(), ids=FORMULAS)
+def test_a_graph_evaluates_to_its_formula(formula):
+    x = torch.linspace(-4, 4, 65, requires_grad=True)
+    ours, theirs = evaluate(trace(formula), x), formula(x)
+    assert_close(ours, theirs)
+    assert_close(*(torch.autograd.grad(y.sum(), x) for y in (ours, theirs)), rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("draw", [lambda: torch.rand(()), random.random, np.random.rand])
+def test_a_random_formula_draws_once_for_each_call(draw):
+    def seeded(function):
+        for seed in (torch.manual_seed, random.seed, np.random.seed):
+            seed(0)
+        x = torch.ones(LARGE, requires_grad=True)
+        return [(y := function(x), torch.autograd.grad(y.sum(), x)) for _ in range(2)]
+
+    def noisy(x):
+        return x * draw()
+
+    with pytest.warns(RuntimeWarning, match="random numbers"):
+        assert_close(seeded(actlab.activation(noisy)), seeded(noisy))
+
+
 class Doubled(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: torch.relu(x))
     backward = staticmethod(lambda ctx, g: 2 * g)
@@ -99,7 +134,10 @@ UNFUSED = {
     "own gradient": Doubled.apply,
     "branches": lambda x: x if isinstance(x, torch.Tensor) or x > 0 else -x,
     "exponent": lambda x: x.abs() ** 1.7,
-    "elementwise": lambda x: x * x.shape[-1],
+    "`shape`": lambda x: x * x.shape[-1],
+    "elementwise": lambda x: torch.add(x, x, alpha=3),
+    "`is_cuda`": lambda x: x if x.is_cuda else -x,
+    "input's dtype": lambda x: x.clamp(max=5) if x.dtype is torch.float32 else x,
 }
 
 

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from actlab.errors import UsageError
+
 if TYPE_CHECKING:
     from actlab.activations.modules import ActivationModule
 
@@ -57,7 +59,7 @@ class Activation:
         else:
             y = self.formula(x)
         # Autocast and fp32 parameters widen the result, which would double its memory.
-        if y.dtype is not x.dtype and isinstance(y, Tensor) and x.is_floating_point():
+        if isinstance(y, Tensor) and y.dtype is not x.dtype and x.is_floating_point():
             return y.to(x.dtype)
         return y
 
@@ -77,7 +79,17 @@ def _along(value: Tensor, x: Tensor, dim: int) -> Tensor:
     """A parameter, shaped to broadcast along `dim` of `x`."""
     if not isinstance(x, Tensor):  # torch.fx passes stand-ins whose rank is unknown
         return value
-    if x.dim() == 0:
+    rank = x.dim()
+    if rank == 0:
         return value.reshape(())
-    after = x.dim() - 1 - dim % x.dim()
-    return value if after == 0 or value.numel() == 1 else value.reshape([-1] + [1] * after)
+    # Broadcasting would widen a dimension of size 1. Sizes are not compared in a trace, which warns of it.
+    if not torch.jit.is_tracing():
+        if value.numel() == 1:
+            return value
+        if value.numel() != x.shape[dim]:
+            raise UsageError(
+                f"This activation has {value.numel()} channels along dim={dim}, but its input has shape "
+                f"{tuple(x.shape)}. Set channels= and dim= to match; after a convolution, dim=1."
+            )
+    after = rank - 1 - dim % rank
+    return value.reshape([-1] + [1] * after) if after else value

@@ -34,6 +34,8 @@ class FeedForward(nn.Module):
         hidden = 4 * width if hidden is None else hidden
         if width < 1 or hidden < 1:
             raise UsageError(f"width and hidden must be at least 1, not {width} and {hidden}.")
+        if isinstance(width, float) or isinstance(hidden, float):
+            raise UsageError(f"width and hidden must be integers, not {width} and {hidden}. Use round().")
         if hidden % make.expansion:
             raise UsageError(f"{make.name} doubles its input, so hidden must be even, not {hidden}.")
         narrow = hidden // make.expansion

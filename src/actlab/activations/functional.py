@@ -34,3 +34,7 @@ def leaky_relu2(x: Tensor) -> Tensor:
 def smelu(x: Tensor) -> Tensor:
     """0 below -1, `(x + 1) ** 2 / 4` up to 1, then `x`."""
     return apply(BUILTIN["smelu"], x)
+
+
+for _function in (relu2, concat_relu, concat_relu2, sign_square, leaky_relu2, smelu):
+    _function.activation = BUILTIN[_function.__name__]  # type: ignore[union-attr]

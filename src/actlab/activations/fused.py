@@ -4,10 +4,15 @@ Whether a call comes here depends on its tensors alone, and what it saves does n
 kernel is ready. Activation checkpointing needs that: it runs a forward pass twice and compares the two.
 """
 
+import random
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -15,11 +20,12 @@ from torch.nn import functional as F
 from actlab.activations.definition import Activation
 from actlab.activations.eligible import has_kernels, ordinary, uncompiled, watched
 from actlab.kernels import launch, layout
-from actlab.kernels.expr import Expr, Untraceable, trace
+from actlab.kernels.expr import Expr, Untraceable, evaluate, trace
 from actlab.kernels.program import DTYPES, Job
 
 _MOST_GRAPHS = 8
 _graphs: WeakKeyDictionary[Activation, dict[Expr, None]] = WeakKeyDictionary()
+_refused: WeakSet[Activation] = WeakSet()
 
 
 def graph_of(activation: Activation) -> Expr | None:
@@ -27,20 +33,42 @@ def graph_of(activation: Activation) -> Expr | None:
 
     A user's formula is traced on every call, since it may read a variable that has changed.
     """
+    if activation in _refused:
+        return None
     seen = _graphs.get(activation)
     if seen is None:
         seen = _graphs[activation] = {}
     elif seen and activation.builtin:
         return next(iter(seen))
     try:
+        if not seen and not activation.builtin and _draws(activation):
+            raise Untraceable("it draws random numbers")
         graph = trace(activation.formula, list(activation.learn))
         if graph not in seen and len(seen) == _MOST_GRAPHS:
             raise Untraceable("its constants keep changing")
     except Untraceable as reason:
         launch.say_once(f"{activation.name} runs as plain PyTorch, because {reason}.")
+        if not seen:
+            _refused.add(activation)
         return None
     seen[graph] = None
     return graph
+
+
+def _draws(activation: Activation) -> bool:
+    """Whether tracing the formula moves a global generator. Each is put back."""
+    ours, python, numpy = torch.get_rng_state(), random.getstate(), np.random.get_state()
+    try:
+        trace(activation.formula, list(activation.learn))
+        return not (
+            torch.equal(ours, torch.get_rng_state())
+            and python == random.getstate()
+            and all(map(np.array_equal, numpy, np.random.get_state()))
+        )
+    finally:
+        torch.set_rng_state(ours)
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 def can_compile(x: Tensor) -> bool:
@@ -82,13 +110,21 @@ class Call(NamedTuple):
             results = launch.launch(job, inputs, values, dim, self._expected, spare)
             if results is not None:
                 return results
-        return _plainly(self.activation, self.dim, job, inputs, values)
+        return _plainly(self._as_called(), self.dim, job, inputs, values)
 
     def _expected(self, job: Job, inputs: Sequence[Tensor], values: Sequence[Tensor]) -> list[Any]:
         inputs, values = (
             [each.detach().requires_grad_(job.backward) for each in group] for group in (inputs, values)
         )
-        return _plainly(self.activation, -1, job, inputs, values)
+        return _plainly(self._as_called(), -1, job, inputs, values)
+
+    def _as_called(self) -> Activation:
+        """By the backward pass, a variable that the formula reads may have changed. The graph has not."""
+        activation = self.activation
+        with suppress(Untraceable):
+            if activation.builtin or trace(activation.formula, list(activation.learn)) is self.graph:
+                return activation
+        return replace(activation, formula=partial(evaluate, self.graph))
 
 
 def _plainly(

@@ -23,11 +23,13 @@ class ActivationModule(nn.Module):
         self, activation: Activation, dim: int = -1, inplace: bool = False, channels: int | None = None
     ) -> None:
         super().__init__()
+        if isinstance(dim, Tensor) or isinstance(inplace, Tensor):
+            raise UsageError("This makes a module; call the module on your tensor.")
         if isinstance(dim, bool) or not isinstance(dim, int):
+            raise UsageError(f"dim must be an integer, not {dim!r}. Pass inplace by keyword.")
+        if not isinstance(inplace, bool | None):
             raise UsageError(
-                f"dim must be an integer, not {dim!r}. This makes a module; call the module on your tensor."
-                if isinstance(dim, Tensor)
-                else f"dim must be an integer, not {dim!r}. Pass inplace by keyword."
+                f"inplace must be True or False, not {inplace!r}. Pass channels and dim by keyword."
             )
         if channels is not None and channels < 1:
             raise UsageError(f"channels must be at least 1, not {channels}.")

@@ -13,8 +13,8 @@ def names() -> list[str]:
 
 
 def resolve(name: str | Activation) -> Activation:
-    """The activation with a registered name, or in `file.py:function`. A decorated function will do too."""
-    found = getattr(name, "activation", name)
+    """The activation with a name, or in `file.py:function`. Its function, class or module will do too."""
+    found = getattr(name, "_activation" if isinstance(name, type) else "activation", name)
     if isinstance(found, Activation):
         return found
     if not isinstance(name, str):

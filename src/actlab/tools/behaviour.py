@@ -1,13 +1,12 @@
 """Recognising an activation by what it does to numbers, not from a list of other libraries' classes."""
 
 from collections.abc import Callable
-from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from actlab.activations import Activation, ActivationModule, functional, resolve
+from actlab.activations import Activation, ActivationModule
 from actlab.tools.state import drop_hooks, rehearsal
 
 HIDDEN = "hidden"
@@ -26,8 +25,6 @@ def definition(candidate: Callable[..., Any]) -> Activation | None:
     """The formula behind one of actlab's own modules or functions."""
     if isinstance(candidate, nn.Module) and not isinstance(candidate, ActivationModule):
         return None
-    if isinstance(candidate, FunctionType) and candidate.__module__ == functional.__name__:
-        return resolve(candidate.__name__)
     found = getattr(candidate, "activation", None)
     return found if isinstance(found, Activation) else None
 
