@@ -348,3 +348,35 @@ def test_every_site_is_accounted_for_and_the_model_still_runs(kinds, name, alter
     assert sorted(map(int, [*swapped(result), *reasons(result)])) == list(range(1, len(model), 2))
     assert [str(w.message) for w in raised if w.category is actlab.SwapWarning] == result.warnings
     assert model(torch.randn(3, 6)).shape == (3, 2)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_feed_forward_block_has_one_site_called_once(gated):
+    result = actlab.swap(actlab.FeedForward(4, 8, "silu", gated=gated), "relu2")
+    assert ([entry.calls for entry in result.swapped], result.warnings) == ([1], [])
+
+
+def through_a_name(layer, x):
+    return getattr(F, layer.kind)(x)
+
+
+def through_the_module(layer, x):
+    return layer.act(x)
+
+
+def test_handing_self_to_a_helper_is_a_call_only_if_the_helper_names_the_site():
+    class Bypassed(nn.Module):  # As Mamba's mixer is in Transformers.
+        def __init__(self):
+            super().__init__()
+            self.fc, self.act, self.kind = nn.Linear(6, 6), nn.SiLU(), "silu"
+
+        def forward(self, x):
+            return through_a_name(self, self.fc(x))
+
+    class Used(Bypassed):
+        def forward(self, x):
+            return through_the_module(self, self.fc(x))
+
+    with pytest.warns(actlab.SwapWarning, match="No call of act"):
+        actlab.swap(Bypassed(), "relu2")
+    assert actlab.swap(Used(), "relu2").warnings == []

@@ -46,19 +46,20 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         inputs = [self.up(x)] if self.gate is None else [self.gate(x), self.up(x)]
-        fused = self._fused(inputs) if all(ordinary(each) for each in inputs) else None
+        activation = self.activation  # Read once: `swap` counts the reads to tell how often a site is called.
+        fused = self._fused(activation, inputs) if all(ordinary(each) for each in inputs) else None
         if fused is not None:
             return fused
         if self.gate is None:
-            return self.down(self.activation(inputs[0]))
+            return self.down(activation(inputs[0]))
         gate, up = inputs
         # A square can overflow fp16 although its product with `up` does not.
         gate = gate.float() if gate.dtype is torch.float16 else gate
-        return self.down((self.activation(gate) * up).to(up.dtype))
+        return self.down((activation(gate) * up).to(up.dtype))
 
-    def _fused(self, inputs: list[Tensor]) -> Tensor | None:
+    def _fused(self, module: nn.Module, inputs: list[Tensor]) -> Tensor | None:
         """The rest of the block in one step; None if that would skip anything that the modules do."""
-        module, down, first = self.activation, self.down, inputs[0]
+        down, first = self.down, inputs[0]
         if not (
             isinstance(module, ActivationModule)
             and (torch.is_grad_enabled() or dispatch.worth_fusing(module.activation, first))

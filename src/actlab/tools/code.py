@@ -53,9 +53,12 @@ def _read(kind: type[nn.Module]) -> Mentions:
         seen.add(function)
         is_method = function in _methods(kind, function.__name__)
         this = function.__code__.co_varnames[0] if is_method and function.__code__.co_argcount else None
+        # Otherwise a bare `self` is only being handed to a helper, which says nothing of any one child.
+        looks_up = hasattr(kind, "__getitem__") or hasattr(kind, "__iter__")
+        looks_up |= "getattr" in function.__code__.co_names
         for (base, *names), discarded in _chains(function.__code__):
             found.names.update(names)
-            found.indirect |= (base == this and not names) or bool(_ALL_CHILDREN.intersection(names))
+            found.indirect |= (base == this and not names and looks_up) or bool(_ALL_CHILDREN & set(names))
             if base == this and names:
                 found.attributes[names[0]] += len(names) == 1
                 found.methods.setdefault(function.__name__, set()).add(names[0])
