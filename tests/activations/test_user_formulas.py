@@ -137,7 +137,7 @@ UNFUSED = {
     "`shape`": lambda x: x * x.shape[-1],
     "elementwise": lambda x: torch.add(x, x, alpha=3),
     "`is_cuda`": lambda x: x if x.is_cuda else -x,
-    "input's dtype": lambda x: x.clamp(max=5) if x.dtype is torch.float32 else x,
+    "input's dtype": lambda x: x.clamp(max=5) if x.dtype is torch.float32 else 2 * x,
 }
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -37,15 +38,34 @@ class Expr:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        # `dtype` is only good for `.to(x.dtype)`; a formula that tests it is untraceable.
-        return self if name == "dtype" else partial(_call, name, self)
+        if name == "dtype":
+            return _Dtype()
+        if name not in OPERATIONS:  # At once, or `if x.is_cuda` would pass for true.
+            raise Untraceable(f"it uses `{name}`")
+        return partial(_call, name, self)
 
     def __bool__(self) -> bool:
         raise Untraceable("it branches on its input")
 
 
+class _Dtype:
+    """`x.dtype`, good only for a cast. A test with `is` cannot be caught, so one left unused is refused."""
+
+    def __init__(self) -> None:
+        self.cast = False
+        (_TRACING.get() or _Trace()).dtypes.append(self)
+
+    def __eq__(self, other: object) -> bool:
+        raise Untraceable("it depends on its input's dtype")
+
+
+@dataclass
+class _Trace:
+    dtypes: list[_Dtype] = field(default_factory=list)
+
+
 _NODES: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()
-_TRACING = ContextVar("tracing", default=False)
+_TRACING: ContextVar[_Trace | None] = ContextVar("tracing", default=None)
 
 
 def _intern(op: str, args: tuple[Expr, ...] = (), label: str = "") -> Expr:
@@ -112,7 +132,9 @@ def _hardtanh(x: Any, min_val: float = -1.0, max_val: float = 1.0) -> Any:
 
 
 def _cast(x: Any, like: Any = torch.float32) -> Any:
-    if not isinstance(like, Expr) and like is not torch.float32:
+    if isinstance(like, _Dtype):
+        like.cast = True
+    elif not isinstance(like, Expr) and like is not torch.float32:
         raise Untraceable("it changes dtype or device")
     return number(x)
 
@@ -183,10 +205,13 @@ setattr(Expr, "where", lambda x, condition, other: where(condition, x, other))  
 def trace(formula: Callable[..., Any], parameters: Sequence[str] = ()) -> Expr:
     """The graph of `formula(x, **parameters)`, over the symbols x, p0, p1 and so on."""
     symbols = {name: symbol(f"p{index}") for index, name in enumerate(parameters)}
-    token = _TRACING.set(True)
+    token = _TRACING.set(state := _Trace())
     try:
         with torch.enable_grad():
-            return number(formula(symbol("x"), **symbols))
+            graph = number(formula(symbol("x"), **symbols))
+        if not all(dtype.cast for dtype in state.dtypes):
+            raise Untraceable("it depends on its input's dtype")
+        return graph
     except Untraceable:
         raise
     except Exception as error:
@@ -222,3 +247,27 @@ def describe(root: Expr) -> str:
     """The graph as text, one node a line."""
     index = {expr: position for position, expr in enumerate(ordered([root]))}
     return "\n".join(f"{expr.op} {expr.label or [index[arg] for arg in expr.args]}" for expr in index)
+
+
+_IN_PYTORCH: dict[str, Callable[..., Any]] = {
+    "and": torch.logical_and,
+    "or": torch.logical_or,
+    "not": torch.logical_not,
+    "detach": torch.Tensor.detach,
+    **{name: getattr(torch.nn.functional, name) for name in ("gelu", "silu", "softplus")},
+}
+
+
+def evaluate(root: Expr, x: torch.Tensor, **parameters: torch.Tensor) -> torch.Tensor:
+    """The formula that gave this graph, in PyTorch's operations."""
+    symbols = {"x": x} | {f"p{index}": value for index, value in enumerate(parameters.values())}
+    found: dict[Expr, torch.Tensor] = {}
+    for expr in ordered([root]):
+        if expr.op == "symbol":
+            found[expr] = symbols[expr.label]
+        elif expr.op == "constant":
+            found[expr] = x.new_full((), float(expr.label))
+        else:
+            operation = _IN_PYTORCH.get(expr.op) or getattr(torch, expr.op)
+            found[expr] = operation(*(found[arg] for arg in expr.args))
+    return found[root].expand_as(x)
