@@ -112,3 +112,21 @@ def test_padding_is_not_counted(family):
 def test_mistakes_are_named(batches, options, message):
     with pytest.raises(actlab.UsageError, match=message):
         actlab.sparsity(block(nn.ReLU()), batches, **options)
+
+
+def test_one_of_actlabs_functions_is_measured_as_its_module_is():
+    class Called(nn.Sequential):
+        def forward(self, x):
+            return self[1](actlab.relu2(self[0](x)))
+
+    model, x = block(actlab.ReLU2()), torch.randn(64, 8)
+    called, held = actlab.sparsity(Called(model[0], model[3]), x), actlab.sparsity(model, x)
+    assert ([layer.name for layer in called.layers], called.unseen) == (["relu2()"], [])
+    assert (called.zeros, called.skippable) == (held.zeros, held.skippable)
+
+
+def test_one_labelled_batch_is_not_taken_for_two_batches():
+    model, pair = block(nn.ReLU()), (torch.randn(8, 8), torch.rand(8))
+    with pytest.raises(actlab.UsageError, match=r"\[batch\]"):
+        actlab.sparsity(model, pair)
+    assert actlab.sparsity(model, [pair]) == actlab.sparsity(model, pair[0])

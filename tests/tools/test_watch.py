@@ -298,7 +298,28 @@ def test_every_kind_of_site_is_read_in_the_order_it_runs():
         "relu#2",
     ]
     assert data["sites"][:8] == expected
-    assert "smelu()" in data["sites"] + data["unseen"]
+    assert (data["sites"][8:], data["unseen"]) == (["smelu()"], [])
+
+
+def cubic(x):
+    return torch.relu(x) ** 3
+
+
+@pytest.mark.parametrize("rows", [4, 16384], ids=["plain", "kernel"])
+def test_actlabs_functions_are_read_whole(rows, monkeypatch):
+    monkeypatch.setattr("actlab.activations.user.REGISTERED", {})
+    monkeypatch.setitem(globals(), "cubic", actlab.activation(cubic))
+
+    class Functions(nn.Module):
+        def forward(self, x):
+            return cubic(actlab.concat_relu2(x, dim=0)) + F.relu(x).sum()
+
+    model, x = Functions(), torch.full((rows, 4), -2.0, requires_grad=True)
+    with actlab.watch(model) as w, actlab.activations.wait_for_kernels():
+        model(x).sum().backward()
+    data = w.to_dict()
+    assert data["sites"] == ["concat_relu2()", "cubic()", "relu()"]
+    assert (data["scale"], data["gradient"][:2]) == ([[4], [64], [0]], [[48], [1]])
 
 
 def test_watching_changes_nothing_and_leaves_nothing():

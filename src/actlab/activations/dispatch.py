@@ -3,12 +3,19 @@
 A small call takes tens of microseconds in all, so the way to the plain expression is kept short.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 from torch._C import _is_tracing
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
+from torch.overrides import (
+    TorchFunctionMode,
+    _get_current_function_mode,
+    handle_torch_function,
+    has_torch_function_unary,
+)
 
 from actlab.activations.definition import Activation
 from actlab.activations.eligible import ordinary
@@ -16,6 +23,27 @@ from actlab.activations.eligible import ordinary
 # A GPU finishes the plain expression on a far larger tensor in the time that Python needs to start a kernel.
 GPU_FACTOR = 64
 _PLAIN_TYPES = (Tensor, Parameter)
+
+
+class ObservingMode(TorchFunctionMode):
+    """A mode that sees a call such as `actlab.relu2(x)` whole, as it sees `F.relu(x)`.
+
+    Other modes, tracers and tensor subclasses get the formula's own operations.
+    """
+
+
+def observed(x: Tensor) -> bool:
+    return (
+        not is_dynamo_compiling()
+        and has_torch_function_unary(x)
+        and type(x) in _PLAIN_TYPES
+        and isinstance(_get_current_function_mode(), ObservingMode)
+    )
+
+
+def announce(function: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Hand the call to the observer, which makes it again with itself out of the way."""
+    return handle_torch_function(function, (x,), x, *args, **kwargs)
 
 
 def apply(activation: Activation, x: Tensor, dim: int = -1, values: Sequence[Tensor] = ()) -> Tensor:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from actlab.activations.definition import Activation, Formula
-from actlab.activations.dispatch import apply
+from actlab.activations.dispatch import announce, apply, observed
 from actlab.activations.formulas import BUILTIN
 from actlab.errors import UsageError, missing_path, unknown
 
@@ -96,6 +96,8 @@ def _function(defined: Activation) -> Formula:
 
     @wraps(defined.formula)
     def function(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if observed(x):
+            return announce(function, x, *args, **kwargs)
         dim = kwargs.pop("dim", -1) if defined.expansion == 2 else -1
         if args or kwargs or defined.learn:  # Kernels are made for the formula as its module calls it.
             starts = {key: x.new_tensor(at) for key, at in list(defined.learn.items())[len(args) :]}

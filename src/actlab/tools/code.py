@@ -7,9 +7,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import pairwise
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 
 from torch import nn
+
+from actlab.activations import Activation
 
 ACTIVATION_NAME = re.compile(
     r"(?i)([a-z]+_|leaky)?(([gsc]|xi|[pr]?r)?elu[26]?|smelu|silu|(hard)?swish|mish|sign_square)(_[a-z]*)?"
@@ -67,7 +69,10 @@ def _read(kind: type[nn.Module]) -> Mentions:
                 continue
             helper = function.__globals__.get(base)
             last = names[-1] if names else base
-            if (names or helper is not None) and (ACTIVATION_NAME.fullmatch(last) or last in _LOOKUPS):
+            called = vars(helper).get(last) if isinstance(helper, ModuleType) else None if names else helper
+            if isinstance(called, FunctionType) and isinstance(vars(called).get("activation"), Activation):
+                found.functions[called.__name__] += 1
+            elif (names or helper is not None) and (ACTIVATION_NAME.fullmatch(last) or last in _LOOKUPS):
                 found.functions[last] += 1
             elif base == "super":
                 overrides = _methods(kind, function.__name__)

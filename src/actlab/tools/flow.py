@@ -9,10 +9,10 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, fx, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from actlab.activations.dispatch import ObservingMode
 from actlab.errors import UsageError
 from actlab.tools.code import mentions
 from actlab.tools.sites import Site
@@ -178,7 +178,7 @@ def record(model: nn.Module, sites: list[Site], example: Any, observe: Observer 
     return recorder.steps
 
 
-class _Recorder(TorchFunctionMode):
+class _Recorder(ObservingMode):
     def __init__(self, observe: Observer | None) -> None:
         super().__init__()
         self.observe = observe

@@ -94,6 +94,10 @@ def sparsity(model: nn.Module, batches: Any, *, cett: float = 0.2, tokens: int =
         raise UsageError(
             f"batches must be a tensor, a dict of tensors or an iterable of batches, not {batches!r}."
         )
+    if isinstance(batches, list | tuple):
+        kinds = {(each.dim(), each.is_floating_point()) for each in batches if isinstance(each, Tensor)}
+        if len(kinds) > 1:
+            raise UsageError("batches looks like one batch, such as (inputs, labels). Pass it as [batch].")
     found = survey(model)
     meter, count = _Meter(found, tokens), 0
     for count, batch in enumerate(batches, 1):  # noqa: B007
@@ -163,9 +167,9 @@ class _Meter:
     def _site(self, step: flow.Step) -> str | None:
         if step.site:
             return step.site.name if step.site.role == HIDDEN else None
-        name = (
-            None if step.is_layer or step.scope is None else self.functions.get(step.scope, {}).get(step.name)
-        )
+        if step.is_layer or step.scope is None:
+            return None
+        name = self.functions.get(step.scope, {}).get(step.name.lower())
         return name if name in self.hidden_calls else None
 
     def _without_padding(self, name: str, values: Tensor) -> Tensor:

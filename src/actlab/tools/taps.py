@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
+from actlab.activations.dispatch import ObservingMode
 from actlab.tools.behaviour import MIXING
 from actlab.tools.code import mentions
 from actlab.tools.sites import Site, Survey, call_name
@@ -50,7 +50,7 @@ class _Tapped:
         return operator.getitem, ((self.function,), 0)
 
 
-class _Calls(TorchFunctionMode):
+class _Calls(ObservingMode):
     """Catches calls such as `F.relu(x)`. It is on only while a module known to make them is running."""
 
     def __init__(self, listener: Listener) -> None:
@@ -76,7 +76,7 @@ class _Calls(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if names := self.scopes[-1].get(getattr(func, "__name__", "").strip("_")):
+        if names := self.scopes[-1].get(getattr(func, "__name__", "").strip("_").lower()):
             self.listener(names, result)
         return result
 

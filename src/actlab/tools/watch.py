@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
+from actlab import activations
 from actlab.errors import UsageError
 from actlab.tools import taps
 from actlab.tools.behaviour import HIDDEN, MIXING, is_square
@@ -43,6 +44,8 @@ class Watch:
         sites = self._found.sites
         self._hidden = {s.name for s in sites if s.role == HIDDEN} | {call.name for call in self._found.calls}
         self._squares = {site.name for site in self._found.hidden if is_square(site.activation)}
+        ours = [call for call in self._found.calls if call.function in activations.names()]
+        self._squares |= {call.name for call in ours if is_square(activations.get(call.function))}
         self._halves: set[str] = set()
         self._calls: dict[str, int] = {}
         self._units: dict[int, DeadUnits] = {}
@@ -179,8 +182,7 @@ class Watch:
         if len(self._history.columns) == 2:
             raise UsageError(
                 "No training step was seen. Run the model inside `with actlab.watch(model) as w:`, with "
-                "gradients on. If you use torch.compile, watch the compiled model. A call such as "
-                "actlab.relu2(x) is not seen: use the module."
+                "gradients on. If you use torch.compile, watch the compiled model."
             )
         return self._examine()
 
