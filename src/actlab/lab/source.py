@@ -26,6 +26,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from actlab.lab.script import Script
+
 _INSTALLED = tuple({sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()})
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), PurePath, range, Enum, torch.dtype, np.generic)
 _LARGE = 1 << 28
@@ -53,7 +55,9 @@ class _Walk:
         self.digest, self.skipped = hashlib.sha256(), skipped
         self.written: set[str] = set()
         self._seen: dict[int, tuple[int, Any]] = {}
-        self._assignments: dict[str, dict[str, list[str]]] = {}
+        self._script = lru_cache(maxsize=None)(Script)
+        self._unseen = 0
+        """How many values so far were skipped, or could not be seen into whole."""
         self._root = inspect.unwrap(getattr(root, "func", root))
         self.add(root)
 
@@ -102,8 +106,10 @@ class _Walk:
             if value is self._root or is_users(value.__module__):
                 yield from self._function(value)
         elif isinstance(value, torch.nn.Module):
+            self._unseen += 1
             yield from map(type, value.modules())  # training changes its weights
         elif isinstance(value, torch.utils.data.DataLoader):
+            self._unseen += 1
             yield from (value.batch_size, value.dataset)
         elif isinstance(value, Namespace | SimpleNamespace | torch.utils.data.Dataset) or (
             dataclasses.is_dataclass(value) or is_users(type(value).__module__)
@@ -111,16 +117,20 @@ class _Walk:
             yield type(value)
             yield from (item for item in getattr(value, "__dict__", {}).items() if self._counts(item[0]))
         else:
+            self._unseen += 1
             yield getattr(type(value), "__module__", "")
             if inspect.isroutine(value):
                 yield getattr(value, "__name__", "")
 
     def _counts(self, name: str) -> bool:
-        return self.skipped is None or name not in self.skipped
+        counts = self.skipped is None or name not in self.skipped
+        self._unseen += not counts
+        return counts
 
     def _array(self, value: torch.Tensor | np.ndarray) -> None:
         self.text((tuple(value.shape), value.dtype))
         if self.skipped is None or getattr(value, "requires_grad", False):
+            self._unseen += 1
             return
         size = math.prod(value.shape)
         step = size // 4096 if size * value.itemsize > _LARGE else 1
@@ -143,27 +153,45 @@ class _Walk:
             for code in codes:
                 yield from (code.co_code, code.co_names, [c for c in code.co_consts if not inspect.iscode(c)])
         if tree:
-            self.written |= set(_written(tree))
+            self.written |= set(_written(tree, outer={*names, *function.__code__.co_freevars}))
             yield from _imported(tree)
         yield from (function.__defaults__, function.__kwdefaults__)
         referred = {name: function.__globals__[name] for name in names if name in function.__globals__}
         # How a global is made stands in for a value that is skipped, or that cannot be seen into.
-        file = function.__code__.co_filename
-        if file not in self._assignments:
-            self._assignments[file] = _assignments(file)
-        yield [self._assignments[file].get(name) for name in referred]
+        script = self._script(function.__code__.co_filename)
+        yield [[ast.unparse(node) for node in script.assignments(name)] or None for name in referred]
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # not assigned yet
                 referred[name] = cell.cell_contents
-        yield from self._referred(referred, list(names), depth=3)
+        yield from self._referred(referred, list(names), script, depth=3)
 
-    def _referred(self, values: dict[str, Any], names: list[str], depth: int) -> Iterator[Any]:
+    def _referred(
+        self, values: dict[str, Any], names: list[str], script: Script, depth: int
+    ) -> Iterator[Any]:
         for name, value in values.items():
+            unseen = self._unseen
             if not name.startswith("__") and (self._counts(name) or callable(value)):
                 yield value
+            if self._unseen > unseen and not isinstance(value, FunctionType | type):
+                yield from _making(name, script)
             if depth and isinstance(value, ModuleType) and is_users(value.__name__):
                 members = {name: vars(value)[name] for name in names if name in vars(value)}
-                yield from self._referred(members, names, depth - 1)
+                own = self._script(getattr(value, "__file__", None) or "")
+                assigned = [node for name in members for node in own.assignments(name)]
+                unseen = self._unseen
+                yield from self._referred(members, names, own, depth - 1)
+                if self._unseen > unseen:
+                    yield from map(ast.unparse, assigned)
+
+
+def _making(name: str, script: Script) -> Iterator[str]:
+    """The code behind a global, beyond its plain assignments."""
+    plain = script.assignments(name)
+    for node in script.behind(name):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            yield from _imported(node)
+        elif node not in plain:
+            yield ast.unparse(node)
 
 
 def _is_defined(name: str, value: Any) -> bool:
@@ -191,8 +219,8 @@ def _compiled(text: str) -> list[CodeType]:
         return []
 
 
-def _written(tree: ast.AST) -> Iterator[str]:
-    """The variables and attributes that this code changes in place."""
+def _written(tree: ast.AST, outer: set[str]) -> Iterator[str]:
+    """The attributes, and the variables among `outer`, that this code changes in place."""
     for node in ast.walk(tree):
         target: ast.AST | None = None
         if isinstance(node, ast.Global | ast.Nonlocal):
@@ -205,20 +233,10 @@ def _written(tree: ast.AST) -> Iterator[str]:
             target = node.func.value if node.func.attr in _MUTATORS else None
         while isinstance(target, ast.Subscript):
             target = target.value
-        if isinstance(target, ast.Name | ast.Attribute):
-            yield target.id if isinstance(target, ast.Name) else target.attr
-
-
-def _assignments(file: str) -> dict[str, list[str]]:
-    """The statements at the top level of a script that assign each name."""
-    found: dict[str, list[str]] = {}
-    with suppress(SyntaxError):
-        for node in ast.parse("".join(linecache.getlines(file)) if Path(file).is_file() else "").body:
-            if isinstance(node, ast.Assign | ast.AnnAssign):
-                for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
-                    for name in (each.id for each in ast.walk(target) if isinstance(each, ast.Name)):
-                        found.setdefault(name, []).append(ast.unparse(node))
-    return found
+        if isinstance(target, ast.Attribute):
+            yield target.attr
+        elif isinstance(target, ast.Name) and target.id in outer:  # a local may share a global's name
+            yield target.id
 
 
 def _imported(tree: ast.AST) -> Iterator[str]:
