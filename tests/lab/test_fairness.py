@@ -125,3 +125,39 @@ def test_an_arm_that_misses_the_time_is_pointed_out(clocked):
 @given(st.floats(0.01, 100))
 def test_one_wild_timing_cannot_send_the_length_far(seconds):
     assert 1.25 <= corrected(budget=1.25, seconds=seconds, usual=8, target=10) <= 2
+
+
+def test_a_function_that_ignores_the_split_is_stopped_before_it_tunes_on_the_test():
+    def train(make_activation, seed, trial, lr):
+        train.calls += 1
+        return trial.budget
+
+    train.calls = 0
+    with pytest.raises(actlab.UsageError, match=r"train\(\) never read trial\.split"):
+        actlab.compare(ARMS, train=train, tune=3, space=SPACE, out="out")
+    assert train.calls == 1
+
+
+def test_a_tuning_run_may_diverge_before_it_reads_the_split():
+    def train(make_activation, seed, trial, lr):
+        trial.log(0, lr)
+        return math.nan if lr == 0.01 else len(vars(trial)["split"])
+
+    records = actlab.compare(["gelu"], train=train, seeds=1, tune=2, space=SPACE).records
+    assert sorted((run.status, *run.curve) for run in records) == [
+        ("diverged", (0, 0.01)),
+        ("finished", (0, 0.1)),
+        ("finished", (0, 0.1)),
+    ]
+
+
+def test_equal_time_keeps_its_runs_when_the_data_is_renamed(clocked, monkeypatch):
+    setup = function.FunctionTask.setup
+    for name, load in [("photos", 1.0), ("pictures", 3.0)]:
+        monkeypatch.setattr(
+            function.FunctionTask, "setup", lambda task, name=name: setup(task) | {"data": name}
+        )
+        clocked.clock.load, clocked.clock.calls = load, []
+        # More seeds on a busier machine move the medians that a length would be worked out from.
+        actlab.compare(ARMS, train=clocked, seeds=round(load), equal_time=True, out="out")
+    assert [budget for _, _, budget in clocked.clock.calls if budget != 1] == [2, 2]

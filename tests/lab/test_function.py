@@ -1,5 +1,6 @@
 """The user's own training function."""
 
+import json
 import random
 from functools import partial
 from pathlib import Path
@@ -188,3 +189,19 @@ def test_the_source_covers_bound_values():
     ]
     sources = [FunctionTask(function, "cpu").source for function in functions]
     assert (sources[0] == sources[1], len(set(sources))) == (True, 4)
+
+
+def test_the_first_run_is_not_charged_for_pytorchs_own_imports(start, write):
+    write(
+        "train.py",
+        """
+        import sys, torch
+
+        def train(make_activation, seed):
+            before = len(sys.modules)
+            torch.optim.Adam(torch.nn.Linear(1, 1).parameters()).step()
+            return len(sys.modules) - before
+        """,
+    )
+    out, _ = start("compare gelu --train train.py:train --seeds 1 --json").communicate()
+    assert json.loads(out)["arms"][0]["mean"] < 20

@@ -56,7 +56,7 @@ def _limited(budget: float) -> float:
 
 def _stored_budget(sweep: Sweep, blank: Record) -> float | None:
     def what(record: Record) -> tuple[object, ...]:
-        return record.phase, record.arm, record.config, record.tuned, record.setup
+        return record.phase, record.arm, record.config, record.tuned, record.deciding
 
     stored = [record for record in sweep.store.records.values() if what(record) == what(blank)]
     return min(stored, key=lambda record: record.created).budget if stored else None

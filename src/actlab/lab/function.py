@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,25 @@ from actlab.lab.source import fingerprint
 from actlab.tasks.base import Options, Outcome, Trial
 
 _SHAPE = "def train(make_activation, seed, **options)"
+SPLIT_UNREAD = "never read trial.split, so tuning would be scored on the test data"
+
+
+class _WatchedTrial(Trial):
+    """Knows whether its split was looked at, or may have been in a copy."""
+
+    read = False
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("split", "__dict__", "__reduce_ex__"):
+            self.read = True
+        return super().__getattribute__(name)
+
+
+@cache
+def _warm_up() -> None:
+    """A process's first optimiser imports much of PyTorch. That second is no part of the first arm's time."""
+    weight = torch.zeros(1, requires_grad=True)
+    torch.optim.SGD([weight]).step()
 
 
 def load_function(spec: str) -> Any:
@@ -118,6 +138,9 @@ class FunctionTask:
         return [activation, trial.seed], keywords
 
     def run(self, activation: Activation, options: Options, trial: Trial) -> Outcome:
+        _warm_up()
+        if trial.split == "validation":
+            trial = _WatchedTrial(**vars(trial))
         # A function that forgets one of these would depend on the runs before it, and so on any interruption.
         random.seed(trial.seed)
         np.random.seed(trial.seed)
@@ -131,6 +154,8 @@ class FunctionTask:
             seconds, compiling = time.perf_counter() - start, compile_seconds() - compiled
         if not math.isfinite(score):
             return Outcome(None, seconds - compiling, compiling, reason=f"the score was {score}")
+        if isinstance(trial, _WatchedTrial) and not trial.read:
+            raise UsageError(f"{self.name}() {SPLIT_UNREAD}.")
         return Outcome(score, seconds - compiling, compiling)
 
     def _score(self, value: Any) -> float:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from actlab.errors import UsageError
+from actlab.lab.function import SPLIT_UNREAD
 from actlab.lab.jobs import Job
 from actlab.lab.pool import Pool
 from actlab.lab.progress import Progress
@@ -56,6 +58,11 @@ class Sweep:
         if not self.by_arm:
             missing.sort(key=lambda job: (job.blank.seed, job.blank.config.get("draw", 0)))
         for job, record in self.pool.run(missing, self.store.find):
+            if record.status == "error" and SPLIT_UNREAD in (record.reason or ""):  # as would every other run
+                raise UsageError(
+                    f"{record.setup['function']}() {SPLIT_UNREAD}. "
+                    'Score on held-out training data when trial.split is "validation".'
+                )
             try:
                 records[id(job)] = self.store.add(record)
             finally:  # with a full disk, the score is at least on the screen
