@@ -156,3 +156,18 @@ str(result), result.to_dict(), result.to_html(sys.argv[1])
 assert not {"torch", "scipy.stats"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", program, tmp_path / "report.html"], check=True)
+
+
+def test_two_seeds_show_a_difference_without_an_interval_that_says_nothing():
+    result = judge({"gelu": [90.0, 96.0], "relu2": [80.0, 94.0]})
+    [line] = [line for line in str(result).splitlines() if "inconclusive" in line]
+    assert line.split()[:3] == ["relu2", "-6.00", "inconclusive"]
+    assert "too few finished runs" in str(result)
+    assert result.to_dict()["comparisons"][0]["ci95"][1] > 100
+
+
+def test_two_seeds_that_decide_keep_their_interval():
+    result = judge({"gelu": [90.0, 90.01], "relu2": [10.0, 10.01]})
+    [line] = [line for line in str(result).splitlines() if "worse" in line]
+    assert "±" in line
+    assert "too few finished runs" not in str(result)

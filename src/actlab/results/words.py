@@ -85,10 +85,12 @@ def coverage(setup: dict[str, Any]) -> str:
 
 def tables(result: Result) -> list[Table]:
     numbers = Numbers(result)
-    found = [_arms(result, result.arms, numbers), *_comparisons(result.comparisons, numbers)]
+    found = [_arms(result, result.arms, numbers), *_comparisons(result.comparisons, result.arms, numbers)]
     if result.equal_time_arms:
         found.append(_arms(result, result.equal_time_arms, numbers, equal_time=True))
-        found += _comparisons(result.equal_time_comparisons, numbers, ", at equal time")
+        found += _comparisons(
+            result.equal_time_comparisons, result.equal_time_arms, numbers, ", at equal time"
+        )
     if search := result.search:
         rows = [[row.name, str(search[row.name]), _options(row.tuned)] for row in result.arms]
         caption = "Tuned on a validation split; no verdict uses those scores"
@@ -139,10 +141,21 @@ def _arms(result: Result, rows: Sequence[Row], numbers: Numbers, equal_time: boo
     return Table(["arm", *(name for name, _ in columns)], kinds, cells, caption)
 
 
-def _comparisons(comparisons: Sequence[Comparison], numbers: Numbers, suffix: str = "") -> Iterator[Table]:
+def _says_nothing(one: Comparison, arms: Sequence[Row]) -> bool:
+    """Whether its interval rests on two runs and decides nothing. It can be a thousand times their spread."""
+    two = any(len(row.values) == 2 for row in arms if row.name in (one.arm, one.baseline))
+    return two and one.verdict == "inconclusive" and one.ci95 is not None and one.ci95[0] <= 0 <= one.ci95[1]
+
+
+def _comparisons(
+    comparisons: Sequence[Comparison], arms: Sequence[Row], numbers: Numbers, suffix: str = ""
+) -> Iterator[Table]:
+    def difference(one: Comparison) -> str:
+        return numbers(one.difference, None if _says_nothing(one, arms) else one.ci95, "+")
+
     for baseline in distinct(comparison.baseline for comparison in comparisons):
         rows = [
-            [one.arm, numbers(one.difference, one.ci95, "+"), one.verdict, one.reason or ""]
+            [one.arm, difference(one), one.verdict, one.reason or ""]
             for one in comparisons
             if one.baseline == baseline
         ]
@@ -194,6 +207,9 @@ def footnotes(result: Result) -> Iterator[str]:
     comparisons = result.comparisons + result.equal_time_comparisons
     if result.family and max(len(row.values) for row in result.arms) in (1, 2):
         yield "Fewer than three seeds can decide almost nothing."
+    groups = (result.comparisons, result.arms), (result.equal_time_comparisons, result.equal_time_arms)
+    if any(_says_nothing(one, arms) for group, arms in groups for one in group):
+        yield "A difference without ± rests on too few finished runs for a useful interval."
     if any(one.reason == TOO_CLOSE for one in comparisons):
         wider = "wider " if study.margin else ""
         yield f"Arms too close to tell apart can be shown equivalent with a {wider}margin."
