@@ -199,3 +199,12 @@ def test_a_report_on_a_stopped_sweep_shows_the_arms_that_have_not_run(cli, trial
     found = cli("report out --json").json
     assert [(arm["name"], arm["runs"]) for arm in found["arms"]] == [("gelu", 0), ("relu", 2), ("silu", 2)]
     assert "gelu has no runs yet, so relu is the baseline." in found["notes"]
+
+
+def test_a_csv_path_with_a_tilde_makes_no_folder_of_that_name(cli, write, tmp_path, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path / "home"))
+    write("one.py", "def train(make_activation, seed): return 1")
+    assert cli("compare gelu --train one.py:train --seeds 1 --csv=~/new/runs.csv").code == 0
+    assert (tmp_path / "home" / "new" / "runs.csv").is_file()
+    assert not (tmp_path / "~").exists()

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def deliver(work: Callable[[], "Finished"], as_json: bool, csv: Path | None) -> None:
     """Do the work and print its result. Exits 1 if a run raised an error."""
-    if csv and csv.is_dir():
+    if csv and csv.expanduser().is_dir():
         raise UsageError(f"--csv takes a file name, and {str(csv)!r} is a folder.")
     with _stdout_to_stderr():
         finished = work()
@@ -28,7 +28,6 @@ def deliver(work: Callable[[], "Finished"], as_json: bool, csv: Path | None) -> 
         print(f"{label + ':':<7} {path}", file=sys.stderr)
     if csv:
         try:
-            csv.parent.mkdir(parents=True, exist_ok=True)
             finished.result.to_csv(csv)
         except OSError as error:
             raise UsageError(
