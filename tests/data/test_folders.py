@@ -176,3 +176,17 @@ def test_names_and_paths(fill, tmp_path, monkeypatch):
             load_images(source)
     with pytest.raises(UsageError, match="from 8 to 512"):
         load_images("digits", 0)
+
+
+def test_a_stray_space_does_not_make_a_class(fill):
+    with pytest.raises(UsageError, match="'cat' and ' cat', which differ only by spaces"):
+        load_images(fill("cat", " cat", "dog"))
+
+
+@pytest.mark.parametrize("source", ["books/a.txt", "books", "stdlib"])
+def test_text_is_pointed_to_its_task(source, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "books").mkdir()
+    (tmp_path / "books" / "a.txt").write_text("To be")
+    with pytest.raises(UsageError, match="add --task text"):
+        load_images(source)

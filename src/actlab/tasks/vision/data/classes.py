@@ -25,6 +25,11 @@ def number_classes(
         classes.sort()
     if len(classes) < 2:
         raise UsageError(f"{train.title!r} has only the class {classes[0]!r}. At least two are needed.")
+    if padded := [name for name in classes if name != name.strip() and name.strip() in classes]:
+        raise UsageError(
+            f"{train.title!r} has the classes {padded[0].strip()!r} and {padded[0]!r}, which differ only by "
+            "spaces. Give them one name, or clearly different ones."
+        )
     index = {name: number for number, name in enumerate(classes)}
     labels, notes = [np.array([index[name] for name in known], np.int64)[train_labels]], []
     if test is not None:

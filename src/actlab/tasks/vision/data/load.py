@@ -10,7 +10,7 @@ from actlab.errors import UsageError, missing_path
 from actlab.tasks.vision.data import download, known, limits
 from actlab.tasks.vision.data.classes import number_classes
 from actlab.tasks.vision.data.digits import read_digits
-from actlab.tasks.vision.data.locate import locate
+from actlab.tasks.vision.data.locate import TEXT_HINT, locate
 from actlab.tasks.vision.data.names import DATASETS
 from actlab.tasks.vision.data.order import fingerprint, in_canonical_order
 from actlab.tasks.vision.data.parts import Found, choose_parts, counted, listing
@@ -38,6 +38,8 @@ def load_images(source: str | Path, image_size: int | None = None) -> ImageSet:
             note = f"This is the built-in {source}. For the local one, give ./{source}."
             return replace(_named(source, size), notes=(note,) if path.exists() else ())
         if not path.exists():
+            if source == "stdlib":
+                raise UsageError(f"'stdlib' is a set of text, not of images. {TEXT_HINT}")
             raise missing_path("data set or path", path, DATASETS)
         return _decoded(locate(path), path.name if path.name not in ("", "..") else path.resolve().name, size)
     except OSError as error:

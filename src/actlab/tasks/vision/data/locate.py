@@ -14,6 +14,7 @@ from actlab.tasks.vision.data.tree import Folder, walk
 
 _TABLES = (".parquet", ".npz")
 _FORMS = "Give a folder of class folders, CIFAR's batches or their .tar.gz, parquet files or an .npz file."
+TEXT_HINT = "To train on text, add --task text."
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def _in_file(path: Path) -> Found:
         raise UsageError(f"{str(path)!r} is one batch of a CIFAR set. Give its folder, {str(path.parent)!r}.")
     if path.suffix.lower() in (".zip", ".7z", ".rar", ".xz", ".bz2"):
         raise UsageError(f"{str(path)!r} is an archive. Unpack it, and give the folder.")
-    raise UsageError(f"Cannot read images from {str(path)!r}. {_FORMS}")
+    raise UsageError(f"Cannot read images from {str(path)!r}. {_FORMS} {TEXT_HINT}")
 
 
 def _in_folder(root: Folder) -> Found:
@@ -106,7 +107,7 @@ def _in_folder(root: Folder) -> Found:
         raise UsageError(
             f"Files such as {str(unread[0])!r} are of a type that is not read. Convert them to PNG."
         )
-    raise UsageError(f"Found no images in {str(root.path)!r}. {_FORMS}")
+    raise UsageError(f"Found no images in {str(root.path)!r}. {_FORMS} {TEXT_HINT}")
 
 
 def _cifar_copies(folder: Folder) -> list[_Candidate]:
