@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import actlab
 from actlab.errors import UsageError
 from actlab.tasks.text import data
 from actlab.tasks.text.data import BLOCK, load_text
@@ -58,3 +59,33 @@ def test_no_run_trains_or_tunes_on_test_text():
     assert not test & (train | tuning_train | validation)
     assert not validation & tuning_train
     assert set(corpus.split("test", 2 * BLOCK)[1]) == {19, 199}
+
+
+@pytest.mark.parametrize("source", ["photos", "photos/cat/1.png", "set.npz", "cifar10"])
+def test_images_are_pointed_to_their_task(source, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("photos/cat/1.png", "set.npz"):
+        saved(tmp_path / name, "\x89PNG\0\0")
+    with pytest.raises(UsageError, match="leave out --task text"):
+        load_text(source)
+
+
+def test_an_empty_name_is_not_the_working_folder():
+    with pytest.raises(UsageError, match="empty"):
+        load_text("")
+
+
+def test_results_stored_among_the_text_do_not_change_it(tmp_path):
+    before = load_text(saved(tmp_path / "a.txt").parent)
+    for _ in range(2):
+        actlab.compare(["gelu"], train=lambda make, seed: 1, seeds=1, out=tmp_path / "runs")
+    after = load_text(tmp_path)
+    assert (after.fingerprint, after.notes) == (before.fingerprint, ())
+
+
+def test_a_linked_folder_is_read_once(tmp_path):
+    saved(tmp_path / "book" / "a.txt")
+    (tmp_path / "book" / "b").symlink_to(saved(tmp_path / "more" / "b.txt").parent)
+    (tmp_path / "more" / "back").symlink_to(tmp_path / "book")
+    whole = saved(tmp_path / "whole.txt", 2 * TEXT)
+    assert load_text(tmp_path / "book").fingerprint == load_text(whole).fingerprint
