@@ -93,8 +93,8 @@ def test_an_arm_that_does_not_fit_is_refused(digits):
 
 def test_a_preset_changes_only_for_data_that_needs_it_and_says_how():
     reference = PRESETS["reference"]
-    assert fit(reference, 50_000, grey_safe=False) == (reference, [])
-    fitted, notes = fit(reference, 300, grey_safe=True)
+    assert fit(reference, 50_000, safe_eps=False) == (reference, [])
+    fitted, notes = fit(reference, 300, safe_eps=True)
     assert fitted == replace(reference, batch=100, epochs=67, whiten_epochs=3 * 67 / 8, norm_eps=1e-4)
     assert len(notes) == 3
 
@@ -122,3 +122,16 @@ def test_only_a_diverged_run_is_replayed_and_diagnosed(digits):
     assert len(found["sites"]) == len(found["scale"]) == 7
     assert [step for step, _ in lost.curve] == found["steps"]
     assert digits.run(resolve("gelu"), {"epochs": 0.5}, healthy).diagnosis is None
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_grey_images_train_in_half_precision(dtype, monkeypatch):
+    # Products in fp32 and results rounded, as hardware with these types does it; emulating them is slow.
+    conv2d = torch.nn.functional.conv2d
+    monkeypatch.setattr(
+        torch.nn.functional, "conv2d", lambda x, w, **more: conv2d(x.float(), w.float(), **more).to(x.dtype)
+    )
+    task = VisionTask("digits")
+    task.dtype = dtype
+    assert run(task, "gelu", epochs=1)[0].score > 85
+    assert run(task, "relu2")[0].score is None

@@ -10,14 +10,14 @@ import torch
 from actlab.errors import UsageError, unknown
 
 
-def pick_device(name: str | None = None) -> str:
+def pick_device(name: str | torch.device | None = None) -> str:
     """`name`, once it is known to exist here; by default the best device there is."""
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     present = ["cuda"] * bool(gpus) + ["mps"] * torch.backends.mps.is_available() + ["cpu"]
     present += [f"cuda:{index}" for index in range(gpus)]
     if name is None:
         return present[0]
-    if name in present:
+    if (name := str(name)) in present:
         return name
     if re.fullmatch(r"mps|cuda(:\d+)?", name):
         raise UsageError(f"PyTorch finds no device {name!r} here. Choose from: {', '.join(present)}.")

@@ -42,8 +42,8 @@ def prepare(engine: Engine, *arguments: Tensor) -> None:
         return
     start = {name: value.clone() for name, value in engine.network.state_dict().items()}
     expected = _probe(engine, start, arguments)
-    if not expected["loss"].isfinite().all():
-        return  # this run ends at its first step, so a compile would be wasted
+    if not all(value.isfinite().all() for value in expected.values()):
+        return  # this run is lost at its first step, so a compile would be wasted
     engine.tried_graphs = True
     try:
         # The graphs are captured on other values than they are checked on, so that a stale input shows.

@@ -41,7 +41,8 @@ def tuned_for(device: str) -> Iterator[None]:
             stack.enter_context(reusing_memory())
         elif device.startswith("cuda"):
             stack.enter_context(torch.cuda.device(device))
-            stack.enter_context(torch.backends.cudnn.flags(enabled=True, benchmark=True))
+            stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+            torch.backends.cudnn.benchmark = True
         yield
 
 

@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 from torch import Tensor, nn
 
 from actlab.activations import Activation
-from actlab.errors import UsageError
+from actlab.errors import UsageError, missing_path
 from actlab.tasks.vision.data.pixels import read_image, to_pixels
 from actlab.tasks.vision.network import Network
 from actlab.tasks.vision.recipe import Recipe
@@ -42,6 +42,8 @@ class Classifier(nn.Module):
 
     def _pixels(self, image: Picture) -> np.ndarray:
         if isinstance(image, str | Path):
+            if not Path(image).is_file():
+                raise missing_path("image file", Path(image))
             return read_image(image, self.image_size)
         if isinstance(image, Image.Image):
             return to_pixels(ImageOps.exif_transpose(image), self.image_size)

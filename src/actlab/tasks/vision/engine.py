@@ -29,9 +29,14 @@ class VisionEngine(Engine):
         convolve: network.Convolve = network.convolve
         if device == "cpu" and dtype == torch.float32 and not plain:
             convolve, self.path = winograd.convolve, "Winograd"
-        self.network = Network(activation, recipe, classes, convolve).to(device)
+        # On Apple GPUs, batch norm's gradient is wrong for channels-last maps (pytorch/pytorch#175189).
+        self.layout = torch.contiguous_format if device == "mps" else torch.channels_last
+        self.network = Network(activation, recipe, classes, convolve)
+        self.network.to(device, memory_format=self.layout)  # type: ignore[call-overload]
         self.optimiser = MuonAndSGD(self.network, recipe, device, dtype)
         self.device, self.dtype, self.smoothing = device, dtype, recipe.smoothing
 
     def logits(self, *inputs: Tensor) -> Tensor:
-        return self.network(self.network.normalise(move(*inputs)).to(self.dtype)).float()
+        return self.network(
+            self.network.normalise(move(*inputs)).to(self.dtype).contiguous(memory_format=self.layout)
+        ).float()

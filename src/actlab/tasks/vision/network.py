@@ -84,6 +84,11 @@ class Whitening(nn.Module):
             moments += (patches.mT @ patches).sum(0) / (len(images) * patches.shape[1])
         values, vectors = torch.linalg.eigh(moments.cpu().double())  # 12 x 12; Apple GPUs have no eigh
         filters = (vectors / (values + 5e-4).sqrt()).T.reshape(12, 3, 2, 2)
+        # Grey images vary in only four of the twelve directions. The other channels would be constant, and each
+        # norm in turn would magnify their rounding errors, so they repeat the live ones instead.
+        live = filters[values > 1e-6]
+        if len(live):
+            filters = live[torch.arange(12) % len(live)]
         self.weight.copy_(torch.cat([filters, -filters])[: len(self.weight)])
 
     def forward(self, x: Tensor) -> Tensor:

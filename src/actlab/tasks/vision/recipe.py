@@ -66,7 +66,7 @@ def check_options(options: Options) -> dict[str, Any]:
     return values
 
 
-def fit(recipe: Recipe, images: int, grey_safe: bool) -> tuple[Recipe, list[str]]:
+def fit(recipe: Recipe, images: int, safe_eps: bool) -> tuple[Recipe, list[str]]:
     """A preset made to suit a set of `images` training images, and a sentence for each change."""
     notes = []
     if images < 3 * recipe.batch:
@@ -77,7 +77,9 @@ def fit(recipe: Recipe, images: int, grey_safe: bool) -> tuple[Recipe, list[str]
         epochs = float(math.ceil(recipe.least_steps / (images // recipe.batch)))
         notes.append(f"Training takes {epochs:g} epochs, not {recipe.epochs:g}, because the set is small.")
         recipe = replace(recipe, epochs=epochs, whiten_epochs=recipe.whiten_epochs * epochs / recipe.epochs)
-    if grey_safe and recipe.norm_eps < 1e-4:
-        notes.append(f"The norms' eps is 1e-4, not {recipe.norm_eps:g}, with which grey images do not train.")
+    if safe_eps and recipe.norm_eps < 1e-4:
+        notes.append(
+            f"The norms' eps is 1e-4, not {recipe.norm_eps:g}, which is too small for a channel that hardly varies."
+        )
         recipe = replace(recipe, norm_eps=1e-4)
     return recipe, notes

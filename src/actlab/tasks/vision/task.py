@@ -53,7 +53,7 @@ class VisionTask(BuiltinTask):
         self.limit = recipe.images if self.data.builtin else None
         train, test = split(self.data, 0, "test", self.limit)
         self.counts, self.image_size = (len(train), len(test)), train.pixels.shape[1]
-        recipe, self.notes = fit(recipe, len(train), grey_safe=digits or not self.data.builtin)
+        recipe, self.notes = fit(recipe, len(train), safe_eps=digits or not self.data.builtin)
         super().__init__(preset, recipe, device, precision(device))
 
     def setup(self) -> dict[str, Any]:
