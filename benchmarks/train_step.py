@@ -45,7 +45,7 @@ def stepper(engine, recipe, graphs=False):
 
     reset()
     if graphs:
-        graphed.prepare(engine, *batch)
+        graphed.prepare(engine, batch)
     step()
     return step
 

@@ -9,10 +9,10 @@ class UsageError(ValueError):
     """Bad input. The message names the cause and the fix; the command line prints it and exits 2."""
 
 
-def unknown(kind: str, name: str, choices: Iterable[str]) -> UsageError:
-    """The error for a name that is not among `choices`, with the nearest one that is."""
+def unknown(kind: str, name: str, choices: Iterable[str], like: str = "") -> UsageError:
+    """The error for a name that is not among `choices`, with the choice nearest to it, or to `like`."""
     valid = list(choices)
-    nearest = get_close_matches(name.lower(), valid, n=1, cutoff=0.5)
+    nearest = get_close_matches(like or name.lower(), valid, n=1, cutoff=0.5)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     return UsageError(f"Unknown {kind} {name!r}.{hint} Choices: {', '.join(valid) or 'none'}.")
 

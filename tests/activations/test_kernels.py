@@ -93,11 +93,10 @@ def test_many_tiles_with_ragged_edges(name, path):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("vectors", [True, False], ids=["native", "baseline"])
-def test_every_16_bit_value_is_rounded_as_in_pytorch(dtype, vectors, monkeypatch):
-    if not vectors:
-        monkeypatch.setattr(cpu, "_has_avx2", lambda: False)
-        monkeypatch.setattr(launch, "_slots", {})
+@pytest.mark.parametrize("lanes", [lanes for lanes in (4, 8, 16) if lanes <= cpu._lanes()])
+def test_every_16_bit_value_is_rounded_as_in_pytorch(dtype, lanes, monkeypatch):
+    monkeypatch.setattr(cpu, "_lanes", lambda: lanes)
+    monkeypatch.setattr(launch, "_slots", {})
     x = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
     with wait_for_kernels():
         assert_close(actlab.sign_square(x), x * x.abs(), rtol=0, atol=0, equal_nan=True)

@@ -97,7 +97,7 @@ def test_a_small_text_is_passed_over_four_times_at_most():
 def test_the_bf16_step_compiles_whole_and_passes_its_check(task, rehearsal):
     recipe, trial = replace(TINY, gated=True, batch=4), Trial(0, "cpu")
     engine = TextEngine(resolve("concat_relu2"), recipe, "cpu", torch.bfloat16)
-    graphed.prepare(engine, *next(TextTrainer(engine, recipe, task.on_device(trial), trial).start()))
+    graphed.prepare(engine, *TextTrainer(engine, recipe, task.on_device(trial), trial).examples())
     assert (engine.path, len(rehearsal)) == ("CUDA graph", 3)
 
 

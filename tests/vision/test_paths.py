@@ -9,6 +9,7 @@ import torch
 from actlab.activations import resolve
 from actlab.tasks import devices, graphed
 from actlab.tasks.base import Trial
+from actlab.tasks.vision import fourier
 from actlab.tasks.vision.engine import VisionEngine
 from actlab.tasks.vision.task import VisionTask, precision
 
@@ -24,6 +25,38 @@ def test_winograd_trains_as_the_plain_network_does(name, recipe, start):
     torch.testing.assert_close(*signs, rtol=1e-3, atol=0)
     fast, plain = (engine.network.state_dict() for engine in engines)
     torch.testing.assert_close(fast, plain, rtol=0, atol=5e-3)
+
+
+@pytest.mark.parametrize("name", ["gelu", "concat_relu2"])
+def test_fourier_in_bf16_is_as_close_to_fp32_as_the_plain_network_in_bf16(name, recipe, start, monkeypatch):
+    monkeypatch.setattr(fourier, "FEWEST", 1)
+    recipe = replace(recipe, skip=True, alternate=True, width1=64, width2=128, width3=64)
+    paths = (torch.bfloat16, False), (torch.bfloat16, True), (torch.float32, True)
+    engines = [VisionEngine(resolve(name), recipe, 10, "cpu", *path) for path in paths]
+    assert [engine.path for engine in engines] == ["Fourier", "plain", "plain"]
+    for engine in engines:
+        engine.step(*start(engine))
+    fast, plain, exact = (torch.cat([v.flatten() for v in e.optimiser.velocities]) for e in engines)
+    assert not torch.equal(fast, plain)
+    assert (fast - exact).norm() < 1.5 * (plain - exact).norm() < 0.5 * exact.norm()
+
+
+def test_each_image_size_gets_its_own_graph(rehearsal, monkeypatch):
+    monkeypatch.setattr("actlab.tasks.trainer.has_triton", lambda device: True)
+    monkeypatch.setattr(
+        VisionTask,
+        "make_engine",
+        lambda _, activation, recipe, device: VisionEngine(
+            activation, recipe, 10, device, torch.float32, True
+        ),
+    )
+    task = VisionTask("digits")
+    options = {"shrink": 0.25, "whiten_epochs": 3}  # unlike a graph, the stand-in would notice a frozen bias
+    first = task.run(resolve("gelu"), options, Trial(0, "cpu"))
+    second = task.run(resolve("gelu"), options | {"shrink_until": 0.3}, Trial(1, "cpu"))
+    assert first.path == second.path == "CUDA graph"
+    assert len(rehearsal) == 5  # three losses, the update and the test
+    assert min(first.score, second.score) > 90
 
 
 @pytest.mark.parametrize(("instructions", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
@@ -65,7 +98,7 @@ def test_an_arm_compiles_once_with_no_graph_break_and_past_the_limit_on_variants
             rehearsal.clear()
             engine = VisionEngine(resolve(name), recipe, 10, "cpu", torch.float32, plain=True)
             for seed in range(2):
-                graphed.prepare(engine, *start(engine, seed))
+                graphed.prepare(engine, start(engine, seed))
                 pixels, moves, labels, rates = start(engine, seed)
                 engine.step(pixels, moves, labels, rates * 0.5**seed)
             assert (engine.path, len(rehearsal)) == ("CUDA graph", 3)
@@ -92,15 +125,16 @@ def test_a_faulty_graph_falls_back_and_says_so_once(capture, recipe, start, monk
         VisionEngine(resolve("gelu"), recipe, 10, "cpu", torch.float32, plain=True) for _ in range(2)
     )
     with pytest.warns(UserWarning, match="plain path") as caught:  # noqa: PT031
-        graphed.prepare(engine, *start(engine))
-        graphed.prepare(engine, *start(engine))
+        graphed.prepare(engine, start(engine))
+        graphed.prepare(engine, start(engine))
     assert (len(caught), engine.path) == (1, "plain")
     assert torch.equal(engine.step(*start(engine)), plain.step(*start(plain)))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("name", "options"), [("gelu", {}), ("concat_relu2", {"skip": True, "alternate": True})]
+    ("name", "options"),
+    [("gelu", {}), ("gelu", {"shrink": 0.25}), ("concat_relu2", {"skip": True, "alternate": True})],
 )
 def test_the_cuda_graph_learns_and_compiles_once(name, options):
     task = VisionTask("digits", device="cuda")
@@ -116,7 +150,7 @@ def test_the_cuda_graph_learns_and_compiles_once(name, options):
 @pytest.mark.gpu
 def test_a_replayed_step_does_not_wait_for_the_gpu(recipe, start):
     engine = VisionEngine(resolve("gelu"), recipe, 10, "cuda", torch.float16)
-    graphed.prepare(engine, *start(engine))
+    graphed.prepare(engine, start(engine))
     batch = start(engine)
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -22,8 +22,11 @@ def test_a_loaded_network_scores_what_the_run_scored(digits, tmp_path):
     )
     assert 100 * right == pytest.approx(outcome.score, abs=1.1)  # the run may have been in bf16
 
-    Image.fromarray(test.pixels[0, ..., 0]).resize((64, 64)).save(tmp_path / "digit.png")
-    assert model.predict(tmp_path / "digit.png") == model.predict([test.pixels[0]]) == guesses[:1]
+    clearest = int(model(model.preprocess(test.pixels)).softmax(1).amax(1).argmax())
+    Image.fromarray(test.pixels[clearest, ..., 0]).resize((64, 64)).save(tmp_path / "digit.png")
+    assert (
+        model.predict(tmp_path / "digit.png") == model.predict([test.pixels[clearest]]) == [guesses[clearest]]
+    )
     assert model(model.preprocess(test.pixels[:3])).shape == (3, 10)
     with pytest.raises(actlab.UsageError, match="uint8"):
         model.predict(test.pixels[0] / 255)

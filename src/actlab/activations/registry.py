@@ -1,5 +1,7 @@
 """Activations by name."""
 
+import re
+
 from actlab.activations import user
 from actlab.activations.definition import Activation
 from actlab.activations.formulas import BUILTIN
@@ -25,7 +27,8 @@ def resolve(name: str | Activation) -> Activation:
     if ":" in name or name.endswith(".py"):
         return user.load(name)
     if name not in names():
-        raise unknown("activation", name, names())
+        spelt = re.sub(r"squared?[ _-]?relu|relu[ _-]?squared?", "relu2", name.lower())
+        raise unknown("activation", name, names(), like=spelt)
     return BUILTIN.get(name) or user.REGISTERED[name]
 
 

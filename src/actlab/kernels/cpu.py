@@ -65,8 +65,9 @@ def missing() -> str | None:
     return None if compiler() else "no C++ compiler was found; install g++ or set CXX"
 
 
-def _has_avx2() -> bool:
-    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+def _lanes() -> int:
+    """How many fp32 values a vector holds."""
+    return {"AVX2": 8, "AVX512": 16}.get(torch.backends.cpu.get_cpu_capability(), 4)
 
 
 def _flags() -> list[str]:
@@ -74,7 +75,8 @@ def _flags() -> list[str]:
     # does not depend on its place in a row.
     common = ["-std=c++17", "-O2", "-ftree-vectorize", "-ffp-contract=off", "-fno-math-errno"]
     common += ["-fno-exceptions", "-fPIC", "-shared", "-nostdlib"]
-    return common + (["-mavx2", "-mfma", "-mf16c"] if _has_avx2() else [])
+    avx2, avx512 = ["-mavx2", "-mfma", "-mf16c"], ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+    return common + {4: [], 8: avx2, 16: avx2 + avx512}[_lanes()]
 
 
 def _constant(value: float) -> str:
@@ -123,7 +125,7 @@ def source(job: Job) -> str:
         {key: "\n".join(lines) for key, lines in {**parts, "body": body}.items()},
         interleaved="\n".join(_interleave(body, ways)),
         ways=ways,
-        lanes=8 if _has_avx2() else 4,
+        lanes=_lanes(),
         half=int(job.dtype == torch.float16),
     )
 
@@ -162,7 +164,7 @@ class Loop:
         borrowed = {"torch_parallel_for": "torch_parallel_for"}
         for name in _SLEEF:
             if f"sleef_{name}(" in code:
-                borrowed[f"sleef_{name}"] = f"Sleef_{name}f{8 if _has_avx2() else 4}_u10"
+                borrowed[f"sleef_{name}"] = f"Sleef_{name}f{_lanes()}_u10"
         for ours, theirs in borrowed.items():
             ctypes.c_void_p.in_dll(library, ours).value = ctypes.cast(pytorch[theirs], ctypes.c_void_p).value
         self._run = library.run

@@ -29,7 +29,7 @@ def cluster_workers(
             f"On a Ray cluster the device is cpu or cuda, not {device!r}. Ray assigns the cards."
         )
     if not find_spec("ray"):
-        raise UsageError("--ray needs Ray. Install it with: pip install 'actlab[ray]'")
+        raise UsageError("--ray needs Ray. Install it with: pip install ray")
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     import ray
 

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from actlab.tasks.optimiser import Optimiser
 
+Arguments = tuple[Tensor, ...]
 Function = Callable[..., Tensor]
 Loss = Callable[..., tuple[Tensor, Tensor]]
 Update = Callable[[Sequence[Tensor | None], Tensor], None]
@@ -17,7 +18,8 @@ Update = Callable[[Sequence[Tensor | None], Tensor], None]
 
 @dataclass(frozen=True)
 class Graphs:
-    step: Function
+    steps: dict[torch.Size, Function]
+    """By the shape of the first input."""
     predict: Function
     batch: int
     """The one batch size that they take."""
@@ -63,7 +65,7 @@ class Engine(ABC):
     def step(self, *arguments: Tensor) -> Tensor:
         """Trains on one batch and gives its vital signs."""
         if self.graphs:
-            return self.graphs.step(*arguments)
+            return self.graphs.steps[arguments[0].shape](*arguments)
         return self.descend(self.loss, self.optimiser.update, *arguments)
 
     @torch.no_grad()

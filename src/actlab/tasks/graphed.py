@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from actlab.activations import ActivationModule
-from actlab.tasks.engine import Engine, Function, Graphs
+from actlab.tasks.engine import Arguments, Engine, Function, Graphs
 
 
 def capture(function: Function, *examples: Tensor) -> Function:
@@ -36,19 +36,28 @@ def _compile(function: Callable) -> Callable:
     return torch.compile(function, fullgraph=True, dynamic=False)
 
 
-def prepare(engine: Engine, *arguments: Tensor) -> None:
-    """Gives a fresh engine its graphs, once, if they agree with the plain path. Changes its weights."""
+def prepare(engine: Engine, *examples: Arguments) -> None:
+    """Gives a fresh engine its graphs, once, if they agree with the plain path. Changes its weights.
+
+    `examples` has a step's arguments in each shape that they take. The test's shape comes last.
+    """
     if engine.tried_graphs:
         return
     start = {name: value.clone() for name, value in engine.network.state_dict().items()}
-    expected = _probe(engine, start, arguments)
-    if not all(value.isfinite().all() for value in expected.values()):
+
+    def probes() -> list[dict[str, Tensor]]:
+        return [_probe(engine, start, each, test=each is examples[-1]) for each in examples]
+
+    expected = probes()
+    if not all(value.isfinite().all() for value in expected[0].values()):
         return  # this run is lost at its first step, so a compile would be wasted
     engine.tried_graphs = True
     try:
         # The graphs are captured on other values than they are checked on, so that a stale input shows.
-        engine.graphs = _build(engine, *(each.roll(1, 0) for each in arguments[:-1]), arguments[-1] * 0)
-        _compare(_probe(engine, start, arguments), expected)
+        others = [(*(each.roll(1, 0) for each in batch), rates * 0) for *batch, rates in examples]
+        engine.graphs = _build(engine, others)
+        for found, wanted in zip(probes(), expected, strict=True):
+            _compare(found, wanted)
         engine.path = "CUDA graph"
     except Exception as error:
         engine.graphs = None
@@ -56,19 +65,19 @@ def prepare(engine: Engine, *arguments: Tensor) -> None:
         warnings.warn(f"The compiled step failed its check, so the plain path runs ({cause}).", stacklevel=1)
 
 
-def _build(engine: Engine, *arguments: Tensor) -> Graphs:
+def _build(engine: Engine, examples: list[Arguments]) -> Graphs:
     # Each arm is another variant of the same three functions, and by default PyTorch stops at eight.
     with torch._dynamo.config.patch(recompile_limit=1 << 20, accumulated_recompile_limit=1 << 20):
         engine.network.train()
-        step = capture(
-            partial(engine.descend, _compile(engine.loss), _compile(engine.optimiser.update)), *arguments
-        )
+        step = partial(engine.descend, _compile(engine.loss), _compile(engine.optimiser.update))
+        steps = {arguments[0].shape: capture(step, *arguments) for arguments in examples}
         engine.network.eval()
-        predict = capture(torch.no_grad()(_compile(engine.logits)), *arguments[:-2])
-    return Graphs(step, predict, len(arguments[0]))
+        inputs = examples[-1][:-2]
+        predict = capture(torch.no_grad()(_compile(engine.logits)), *inputs)
+    return Graphs(steps, predict, len(inputs[0]))
 
 
-def _probe(engine: Engine, start: dict[str, Tensor], arguments: tuple[Tensor, ...]) -> dict[str, Tensor]:
+def _probe(engine: Engine, start: dict[str, Tensor], arguments: Arguments, test: bool) -> dict[str, Tensor]:
     """What the current path makes of a batch from the weights `start`: the loss, each change, the logits."""
     network = engine.network
     network.load_state_dict(start)
@@ -80,6 +89,8 @@ def _probe(engine: Engine, start: dict[str, Tensor], arguments: tuple[Tensor, ..
     # An activation's own parameters move by the sign of a sum that all but cancels, which rounding can turn.
     compared = [name for name, module in modules.items() if not isinstance(module, ActivationModule)]
     found |= {name: (state[name] - start[name]).float() for name in compared}
+    if not test:
+        return found
     network.load_state_dict(start)
     network.eval()
     # Unfitted norms let a square overflow, so the test pass uses this batch's own statistics.

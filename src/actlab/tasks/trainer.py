@@ -15,7 +15,7 @@ from actlab.activations import compile_seconds, wait_for_kernels
 from actlab.tasks import graphed
 from actlab.tasks.base import Outcome, Trial
 from actlab.tasks.devices import has_triton, synchronize
-from actlab.tasks.engine import Engine
+from actlab.tasks.engine import Arguments, Engine
 from actlab.tasks.memory import reusing_memory
 from actlab.tools.watch import watch
 
@@ -64,8 +64,12 @@ class Trainer(ABC, Generic[E, R, D]):
         """Roughly how many steps the test is worth, for the progress bar."""
 
     @abstractmethod
-    def start(self) -> Iterator[tuple[Tensor, ...]]:
+    def start(self) -> Iterator[Arguments]:
         """Resets the network from the seed, and gives the arguments of each step."""
+
+    def examples(self) -> list[Arguments]:
+        """Resets the network, and gives a step's arguments in each shape that they take, the test's last."""
+        return [next(self.start())]
 
     @abstractmethod
     def score(self) -> float:
@@ -80,7 +84,7 @@ class Trainer(ABC, Generic[E, R, D]):
         engine, compiling = self.engine, 0.0
         if has_triton(engine.device) and not engine.tried_graphs:
             started = time.perf_counter()
-            graphed.prepare(engine, *next(self.start()))
+            graphed.prepare(engine, *self.examples())
             synchronize(engine.device)
             compiling = time.perf_counter() - started
         started, waited = time.perf_counter(), compile_seconds()

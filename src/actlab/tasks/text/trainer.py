@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from actlab.tasks.engine import Arguments
 from actlab.tasks.text.engine import TextEngine, schedule
 from actlab.tasks.text.recipe import Recipe
 from actlab.tasks.trainer import Diverged, Trainer
@@ -43,7 +44,7 @@ class TextTrainer(Trainer[TextEngine, Recipe, Data]):
     def test_cost(self) -> float:
         return len(self.data.test) / (3 * self.recipe.batch * self.recipe.context)
 
-    def start(self) -> Iterator[tuple[Tensor, ...]]:
+    def start(self) -> Iterator[Arguments]:
         device, recipe = self.engine.device, self.recipe
         self.engine.network.reset(torch.Generator(device).manual_seed(self.trial.seed))
         # A stream of its own, so that arms with different shapes still see the same text.

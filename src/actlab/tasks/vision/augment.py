@@ -1,13 +1,20 @@
-"""Flips and shifts. A move is (down, right, mirrored); training draws them and testing has six fixed ones."""
+"""Flips, shifts and smaller images.
+
+A move is (down, right, mirrored); training draws them and testing has six fixed ones.
+"""
 
 from collections.abc import Iterator
 from itertools import count
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from actlab.errors import UsageError
 from actlab.tasks.vision.recipe import Recipe
+
+SMALLEST = 9
+"""The side that whitening and three pools bring down to one pixel."""
 
 
 def move(pixels: Tensor, moves: Tensor) -> Tensor:
@@ -38,6 +45,19 @@ def batches(images: int, recipe: Recipe, generator: torch.Generator) -> Iterator
         moves = torch.cat([shifts, (mirrored[order] + epoch) % 2 * recipe.flip], dim=1)
         for start in range(0, images - recipe.batch + 1, recipe.batch):
             yield order[start : start + recipe.batch], moves[start : start + recipe.batch]
+
+
+def sides(whole: int, recipe: Recipe) -> tuple[int, int, int]:
+    """The images' side in each stage of training: shrunk, half as much, and whole."""
+    small, middle = (max(SMALLEST, round(whole * (1 - part * recipe.shrink))) for part in (1, 0.5))
+    return min(small, whole), min(middle, whole), whole
+
+
+def resize(pixels: Tensor, side: int) -> Tensor:
+    if side == pixels.shape[1]:
+        return pixels
+    images = F.interpolate(pixels.permute(0, 3, 1, 2).float(), side, mode="bilinear")
+    return images.round_().byte().permute(0, 2, 3, 1).contiguous()
 
 
 def views(recipe: Recipe) -> list[tuple[tuple[int, int, int], float]]:

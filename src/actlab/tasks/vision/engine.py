@@ -5,7 +5,7 @@ from torch import Tensor
 
 from actlab.activations import Activation
 from actlab.tasks.engine import Engine
-from actlab.tasks.vision import network, winograd
+from actlab.tasks.vision import fourier, network, winograd
 from actlab.tasks.vision.augment import move
 from actlab.tasks.vision.network import Network
 from actlab.tasks.vision.optimiser import MuonAndSGD
@@ -27,8 +27,10 @@ class VisionEngine(Engine):
         plain: bool = False,
     ) -> None:
         convolve: network.Convolve = network.convolve
-        if device == "cpu" and dtype == torch.float32 and not plain:
-            convolve, self.path = winograd.convolve, "Winograd"
+        if device == "cpu" and not plain:
+            convolve, self.path = (
+                (winograd.convolve, "Winograd") if dtype == torch.float32 else (fourier.convolve, "Fourier")
+            )
         # On Apple GPUs, batch norm's gradient is wrong for channels-last maps (pytorch/pytorch#175189).
         self.layout = torch.contiguous_format if device == "mps" else torch.channels_last
         self.network = Network(activation, recipe, classes, convolve)

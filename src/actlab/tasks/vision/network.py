@@ -58,9 +58,14 @@ class Shortcut(nn.Module):
 class Norm(nn.BatchNorm2d):
     """Batch norm with a learned bias and no learned scale."""
 
-    def __init__(self, channels: int, eps: float) -> None:
+    def __init__(self, channels: int, eps: float, start: float = 0.0) -> None:
+        self.start = start
         super().__init__(channels, eps=eps, momentum=0.4)
         self.weight.requires_grad_(False)
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        nn.init.constant_(self.bias, self.start)
 
 
 class Whitening(nn.Module):
@@ -68,14 +73,16 @@ class Whitening(nn.Module):
 
     weight: Tensor
 
-    def __init__(self, negated_copies: bool) -> None:
+    def __init__(self, negated_copies: bool, start: float) -> None:
         super().__init__()
+        self.start = start
         channels = 24 if negated_copies else 12
         self.register_buffer("weight", torch.zeros(channels, 3, 2, 2))
         self.bias = nn.Parameter(torch.zeros(channels))
 
     def reset(self, generator: torch.Generator) -> None:
         _default_init(self.bias, generator, fan_in=12)
+        self.bias += self.start
 
     def fit(self, images: Tensor) -> None:
         moments = torch.zeros(12, 12, device=images.device)
@@ -84,22 +91,28 @@ class Whitening(nn.Module):
             moments += (patches.mT @ patches).sum(0) / (len(images) * patches.shape[1])
         values, vectors = torch.linalg.eigh(moments.cpu().double())  # 12 x 12; Apple GPUs have no eigh
         filters = (vectors / (values + 5e-4).sqrt()).T.reshape(12, 3, 2, 2)
-        # Grey images vary in only four of the twelve directions. The other channels would be constant, and each
-        # norm in turn would magnify their rounding errors, so they repeat the live ones instead.
+        # Grey images vary in only four of the twelve directions. The other channels would be constant, and
+        # each norm in turn would magnify their rounding errors, so they repeat the live ones instead.
         live = filters[values > 1e-6]
         if len(live):
             filters = live[torch.arange(12) % len(live)]
         self.weight.copy_(torch.cat([filters, -filters])[: len(self.weight)])
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.conv2d(x, self.weight.to(x.dtype)).add_(self.bias.to(x.dtype)[:, None, None])
+        y, bias = F.conv2d(x, self.weight.to(x.dtype)), self.bias.to(x.dtype)
+        if not y.is_cpu:
+            return y + bias[:, None, None]
+        # A row of pixels at a time, since 24 channels do not fill a processor's vector.
+        rows = y.permute(0, 2, 3, 1).flatten(2) + bias.repeat(y.shape[3])
+        return rows.unflatten(2, (-1, len(bias))).permute(0, 3, 1, 2)
 
 
 class Head(nn.Module):
     """The greatest value of each channel, then a linear layer, divided by the width."""
 
-    def __init__(self, width: int, classes: int) -> None:
+    def __init__(self, width: int, classes: int, scale: float) -> None:
         super().__init__()
+        self.scale = scale
         self.weight = nn.Parameter(torch.zeros(classes, width))
 
     def reset(self, generator: torch.Generator) -> None:
@@ -108,7 +121,7 @@ class Head(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         features = x.flatten(2).max(dim=2).values  # `amax` is reported to give NaN under torch.compile
-        return F.linear(features, self.weight.to(x.dtype)) / features.shape[1]
+        return F.linear(features, self.weight.to(x.dtype)) / (features.shape[1] / self.scale)
 
 
 class Group(nn.Module):
@@ -126,10 +139,10 @@ class Group(nn.Module):
         super().__init__()
         inner, outer = width // first.expansion, width // second.expansion
         self.conv1 = Conv(inputs, inner, True, convolve)
-        self.norm1 = Norm(inner, recipe.norm_eps)
+        self.norm1 = Norm(inner, recipe.norm_eps, recipe.bias_start)
         self.act1 = first(dim=1, channels=width)
         self.conv2 = Conv(width, outer, False, convolve)
-        self.norm2 = Norm(outer, recipe.norm_eps)
+        self.norm2 = Norm(outer, recipe.norm_eps, recipe.other_bias_start)
         self.shortcut = (
             nn.Sequential(Shortcut(inputs, outer), Norm(outer, recipe.norm_eps)) if recipe.skip else None
         )
@@ -153,12 +166,12 @@ class Network(nn.Module):
         other = resolve("gelu") if recipe.alternate else activation
         self.register_buffer("mean", torch.zeros(3))
         self.register_buffer("std", torch.ones(3))
-        self.whiten = Whitening(negated_copies=other.expansion == 1)
+        self.whiten = Whitening(other.expansion == 1, recipe.other_bias_start)
         self.act = other(dim=1, channels=24)
         self.group1 = Group(24, recipe.width1, activation, other, recipe, convolve)
         self.group2 = Group(recipe.width1, recipe.width2, activation, other, recipe, convolve)
         self.group3 = Group(recipe.width2, recipe.width3, activation, other, recipe, convolve)
-        self.head = Head(recipe.width3, classes)
+        self.head = Head(recipe.width3, classes, recipe.head_scale)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     @torch.no_grad()

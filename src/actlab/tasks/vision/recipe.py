@@ -20,6 +20,8 @@ class Recipe:
     width2: int = option(256, 2, 2048)
     width3: int = option(256, 2, 2048)
     norm_eps: float = option(1e-12, 1e-20, 1)
+    bias_start: float = option(0.0, -10, 10)
+    head_scale: float = option(1.0, 1e-4, 100)
     batch: int = option(2000, 2, 65536)
     epochs: float = option(8.0, 1e-3, 1e4, compiled=False)
     whiten_epochs: float = option(3.0, 0, 1e4, compiled=False)
@@ -32,6 +34,8 @@ class Recipe:
     weight_decay: float = option(2e-6, compiled=False)
     smoothing: float = option(0.2)
     shift: int = option(2, 0, 8)
+    shrink: float = option(0.0, 0, 0.5)
+    shrink_until: float = option(0.6, compiled=False)
     flip: bool = option(True)
     views: int = option(6, 1, 6)
     images: int | None = None
@@ -42,6 +46,11 @@ class Recipe:
     @property
     def widths(self) -> tuple[int, int, int]:
         return self.width1, self.width2, self.width3
+
+    @property
+    def other_bias_start(self) -> float:
+        """`bias_start` goes with the arm's activation, so with `alternate` the GELU sites do without."""
+        return 0.0 if self.alternate else self.bias_start
 
 
 PRESETS = {
@@ -79,7 +88,7 @@ def fit(recipe: Recipe, images: int, safe_eps: bool) -> tuple[Recipe, list[str]]
         recipe = replace(recipe, epochs=epochs, whiten_epochs=recipe.whiten_epochs * epochs / recipe.epochs)
     if safe_eps and recipe.norm_eps < 1e-4:
         notes.append(
-            f"The norms' eps is 1e-4, not {recipe.norm_eps:g}, which is too small for a channel that hardly varies."
+            f"The norms' eps is 1e-4, not {recipe.norm_eps:g}: too small for a nearly constant channel."
         )
         recipe = replace(recipe, norm_eps=1e-4)
     return recipe, notes

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from actlab.tasks.engine import Arguments
 from actlab.tasks.trainer import Diverged, Trainer
-from actlab.tasks.vision.augment import batches, views
+from actlab.tasks.vision.augment import batches, resize, sides, views
 from actlab.tasks.vision.engine import VisionEngine
 from actlab.tasks.vision.optimiser import schedule
 from actlab.tasks.vision.recipe import Recipe
@@ -38,7 +39,17 @@ class VisionTrainer(Trainer[VisionEngine, Recipe, Data]):
     def test_cost(self) -> float:
         return len(self.data.test_labels) * len(views(self.recipe)) / (3 * self.recipe.batch)
 
-    def start(self) -> Iterator[tuple[Tensor, ...]]:
+    def start(self) -> Iterator[Arguments]:
+        small, middle, whole = sides(self.data.pixels.shape[1], self.recipe)
+        early = round(self.recipe.shrink_until * self.steps())
+        for step, (pixels, *rest) in enumerate(self._start_whole()):
+            yield resize(pixels, small if step < early // 2 else middle if step < early else whole), *rest
+
+    def examples(self) -> list[Arguments]:
+        pixels, *rest = next(self._start_whole())
+        return [(resize(pixels, side), *rest) for side in sorted(set(sides(pixels.shape[1], self.recipe)))]
+
+    def _start_whole(self) -> Iterator[Arguments]:
         network, data, device = self.engine.network, self.data, self.engine.device
         generator = torch.Generator(device).manual_seed(self.trial.seed)
         sample = data.pixels[: max(1, WHITENING_PIXELS // data.pixels.shape[1] ** 2)]
@@ -58,7 +69,7 @@ class VisionTrainer(Trainer[VisionEngine, Recipe, Data]):
 
     def score(self) -> float:
         engine, recipe = self.engine, self.recipe
-        batch = min(recipe.batch, 250) if engine.device == "cpu" else recipe.batch
+        batch = min(recipe.batch, 500) if engine.device == "cpu" else recipe.batch
         parts = self.data.test_pixels.split(batch)
         logits = torch.zeros((), device=engine.device)
         for move, weight in views(recipe):
