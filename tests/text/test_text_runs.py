@@ -14,8 +14,8 @@ from actlab.cli import main
 from actlab.tasks import graphed
 from actlab.tasks.base import Trial
 from actlab.tasks.text.engine import BETAS, TextEngine, schedule
-from actlab.tasks.text.network import Network
-from actlab.tasks.text.recipe import PRESETS, fit
+from actlab.tasks.text.network import Network, attend
+from actlab.tasks.text.recipe import HEAD_WIDTH, PRESETS, fit
 from actlab.tasks.text.task import TextTask
 from actlab.tasks.text.trainer import TextTrainer, bits_per_byte
 
@@ -149,3 +149,14 @@ def test_the_cuda_graph_learns():
         outcome = TextTask(preset="tiny", device="cuda").run(resolve("relu2"), {}, Trial(0, "cuda"))
     assert outcome.path == "CUDA graph"
     assert outcome.score < 4
+
+
+@pytest.mark.parametrize("length", [1, 17, 256])
+def test_attention_in_bf16_matches_pytorch(length):
+    generator = torch.Generator().manual_seed(0)
+    parts = torch.randn(3, 2, 2, length, HEAD_WIDTH, generator=generator).bfloat16().requires_grad_()
+    found = attend(*parts).float()
+    wanted = torch.nn.functional.scaled_dot_product_attention(*parts.float(), is_causal=True)
+    grads = [torch.autograd.grad(y, parts, wanted.detach())[0] for y in (found, wanted)]
+    for ours, theirs in ((found, wanted), grads):
+        assert (ours - theirs).norm() < 0.02 * theirs.norm()

@@ -12,6 +12,15 @@ def _norm(x: Tensor) -> Tensor:
     return F.layer_norm(x, x.shape[-1:])
 
 
+def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Causal attention. In bf16 on a CPU, PyTorch's fused kernel is slow on short sequences."""
+    length = query.shape[-2]
+    if not (query.is_cpu and query.dtype == torch.bfloat16 and length <= 256):
+        return F.scaled_dot_product_attention(query, key, value, is_causal=True)
+    future = query.new_full((length, length), -torch.inf).triu(1)
+    return future.add(query @ key.mT, alpha=HEAD_WIDTH**-0.5).softmax(-1) @ value
+
+
 class Attention(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -22,9 +31,7 @@ class Attention(nn.Module):
         query, key, value = self.qkv(x).unflatten(-1, (3, -1, HEAD_WIDTH)).unbind(2)
         cos, sin = cos.to(value.dtype), sin.to(value.dtype)
         query, key = (each * cos + each.roll(HEAD_WIDTH // 2, -1) * sin for each in (query, key))
-        mixed = F.scaled_dot_product_attention(
-            query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), is_causal=True
-        )
+        mixed = attend(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2))
         return self.out(mixed.transpose(1, 2).flatten(2))
 
 

@@ -50,10 +50,10 @@ def transformed(x: Tensor, weight: Tensor, pool: bool) -> Tensor:
         maps = _Swap.apply(part.permute(0, 2, 3, 1).flatten(1, 2))  # (places, images, channels)
         waves = _times(along, _times(down, maps, 1), rows)
         products = torch.bmm(waves.view(-1, len(part), inputs), filters)
-        y = _times(back_down, _times(back_along, products, rows), 1).view(1, kept, kept, -1)
-        if pool:
-            y = F.max_pool2d(y.permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1)
-        y = _Swap.apply(y.view(-1, len(part), outputs)).unflatten(1, y.shape[1:3])
+        y = _times(back_down, _times(back_along, products, rows), 1)
+        if pool:  # each pair of rows passes as an image, since the gradient takes a thread for each image
+            y = F.max_pool2d(y.view(kept // 2, 2, kept, -1).permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1)
+        y = _Swap.apply(y.view(-1, len(part), outputs)).unflatten(1, (side // 2 if pool else side, -1))
         parts.append(y.permute(0, 3, 1, 2))
     return _join(parts)
 
