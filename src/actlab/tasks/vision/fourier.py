@@ -13,6 +13,7 @@ will do.
 """
 
 import math
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -36,7 +37,7 @@ def convolve(x: Tensor, weight: Tensor, pool: bool) -> Tensor:
         return transformed(x, weight, pool)
     if not pool:
         return network.convolve(x, weight, pool)
-    parts = x.split(max(1, CHUNK // (side * side * outputs)))
+    parts = _cut(x, CHUNK / (side * side * outputs))
     return _join([network.convolve(part, weight, pool) for part in parts])
 
 
@@ -46,7 +47,7 @@ def transformed(x: Tensor, weight: Tensor, pool: bool) -> Tensor:
     down, along, to_filter, back_along, back_down = _matrices(side, kept, x.dtype)
     filters = (to_filter @ weight.permute(2, 3, 1, 0).reshape(9, -1)).view(-1, inputs, outputs)
     rows, parts = len(down) // 2, []
-    for part in x.tensor_split(max(1, round(len(x) / IMAGES))):
+    for part in _cut(x, IMAGES):
         maps = _Swap.apply(part.permute(0, 2, 3, 1).flatten(1, 2))  # (places, images, channels)
         waves = _times(along, _times(down, maps, 1), rows)
         products = torch.bmm(waves.view(-1, len(part), inputs), filters)
@@ -68,6 +69,12 @@ class _Swap(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
         return grad.transpose(0, 1).contiguous()
+
+
+def _cut(x: Tensor, size: float) -> Sequence[Tensor]:
+    """Nearly equal chunks of about `size` images. Even a lone chunk's gradient would be copied."""
+    count = round(len(x) / size)
+    return x.chunk(count) if count > 1 else [x]
 
 
 def _join(parts: list[Tensor]) -> Tensor:

@@ -58,9 +58,9 @@ class Shortcut(nn.Module):
 class Norm(nn.BatchNorm2d):
     """Batch norm with a learned bias and no learned scale."""
 
-    def __init__(self, channels: int, eps: float, start: float = 0.0) -> None:
+    def __init__(self, channels: int, recipe: Recipe, start: float = 0.0) -> None:
         self.start = start
-        super().__init__(channels, eps=eps, momentum=0.4)
+        super().__init__(channels, eps=recipe.norm_eps, momentum=recipe.norm_momentum)
         self.weight.requires_grad_(False)
 
     def reset_parameters(self) -> None:
@@ -139,13 +139,11 @@ class Group(nn.Module):
         super().__init__()
         inner, outer = width // first.expansion, width // second.expansion
         self.conv1 = Conv(inputs, inner, True, convolve)
-        self.norm1 = Norm(inner, recipe.norm_eps, recipe.bias_start)
+        self.norm1 = Norm(inner, recipe, recipe.bias_start)
         self.act1 = first(dim=1, channels=width)
         self.conv2 = Conv(width, outer, False, convolve)
-        self.norm2 = Norm(outer, recipe.norm_eps, recipe.other_bias_start)
-        self.shortcut = (
-            nn.Sequential(Shortcut(inputs, outer), Norm(outer, recipe.norm_eps)) if recipe.skip else None
-        )
+        self.norm2 = Norm(outer, recipe, recipe.other_bias_start)
+        self.shortcut = nn.Sequential(Shortcut(inputs, outer), Norm(outer, recipe)) if recipe.skip else None
         self.act2 = second(dim=1, channels=width)
 
     def forward(self, x: Tensor) -> Tensor:

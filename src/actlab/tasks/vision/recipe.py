@@ -20,6 +20,7 @@ class Recipe:
     width2: int = option(256, 2, 2048)
     width3: int = option(256, 2, 2048)
     norm_eps: float = option(1e-12, 1e-20, 1)
+    norm_momentum: float = option(0.4, 1e-3)
     bias_start: float = option(0.0, -10, 10)
     head_scale: float = option(1.0, 1e-4, 100)
     batch: int = option(2000, 2, 65536)
@@ -65,6 +66,11 @@ PRESETS = {
         images=10_000, least_steps=100,
     ),
     "reference": Recipe("the published recipe, 94% on CIFAR-10: the default on an NVIDIA GPU"),
+    "fast": Recipe(
+        "about 94% on CIFAR-10 in under 60% of the published recipe's arithmetic",
+        width2=192, norm_momentum=0.1, head_scale=1.5, batch=500, epochs=7.7, whiten_epochs=0.2, lr=0.11,
+        bias_lr=0.03, smoothing=0.1, shrink=0.25,
+    ),
 }  # fmt: skip
 
 
