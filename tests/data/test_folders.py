@@ -155,7 +155,7 @@ def test_limits_come_before_decoding(fill, monkeypatch):
         load_images(root)
     monkeypatch.setattr(limits, "MOST_IMAGES", 5)
     with pytest.raises(UsageError, match="more than 5 images"):
-        load_images(root, 8)
+        load_images(root, 9)
 
 
 def test_names_and_paths(fill, tmp_path, monkeypatch):
@@ -174,7 +174,7 @@ def test_names_and_paths(fill, tmp_path, monkeypatch):
     }.items():
         with pytest.raises(UsageError, match=message):
             load_images(source)
-    with pytest.raises(UsageError, match="from 8 to 512"):
+    with pytest.raises(UsageError, match="from 9 to 512"):
         load_images("digits", 0)
 
 

@@ -10,9 +10,11 @@ from hypothesis import strategies as st
 
 import actlab
 from actlab.lab import function
+from actlab.lab.arms import parse_arms
 from actlab.lab.current import report
 from actlab.lab.equal_time import corrected
-from actlab.lab.tuning import draws
+from actlab.lab.tuning import arm_space, draws
+from actlab.tasks.vision.task import VisionTask
 
 ARMS = ["gelu", "relu2"]
 SPACE = {"lr": (1e-4, 1.0)}
@@ -161,3 +163,9 @@ def test_equal_time_keeps_its_runs_when_the_data_is_renamed(clocked, monkeypatch
         # More seeds on a busier machine move the medians that a length would be worked out from.
         actlab.compare(ARMS, train=clocked, seeds=round(load), equal_time=True, out="out")
     assert [budget for _, _, budget in clocked.clock.calls if budget != 1] == [2, 2]
+
+
+def test_a_built_in_option_that_takes_fractions_is_drawn_as_fractions():
+    (arm,) = parse_arms(["gelu"])
+    space = arm_space(VisionTask("digits"), arm, {"bias_start": (0, 3), "batch": (20, 200)})
+    assert draws(space, 1) == [{"batch": 63, "bias_start": 1.5}]

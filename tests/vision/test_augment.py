@@ -2,11 +2,12 @@ from dataclasses import replace
 from itertools import islice
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from actlab.tasks.vision.augment import batches, move, views
+from actlab.tasks.vision.augment import batches, move, sides, views
 
 
 @given(st.lists(st.tuples(st.integers(-2, 2), st.integers(-2, 2), st.integers(0, 1)), min_size=1, max_size=4))
@@ -39,3 +40,8 @@ def test_without_flips_nothing_is_mirrored_in_training_or_in_the_test(recipe):
     recipe = replace(recipe, views=6, flip=False)
     assert not any(moves[:, 2].any() for _, moves in islice(batches(32, recipe, torch.Generator()), 4))
     assert dict(views(recipe)) == {(0, 0, 0): 0.5, (-1, -1, 0): 0.25, (1, 1, 0): 0.25}
+
+
+@pytest.mark.parametrize(("whole", "stages"), [(32, (24, 28, 32)), (10, (9, 9, 10))])
+def test_images_shrink_no_further_than_the_network_allows(whole, stages, recipe):
+    assert sides(whole, replace(recipe, shrink=0.25)) == stages

@@ -6,7 +6,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from actlab.activations import ActivationModule, names, resolve
 from actlab.tasks.vision.engine import VisionEngine
-from actlab.tasks.vision.network import Network
+from actlab.tasks.vision.network import Network, Norm
 from actlab.tasks.vision.recipe import PRESETS
 
 
@@ -70,3 +70,25 @@ def test_a_step_reaches_every_parameter_and_a_reset_undoes_it(name, recipe, star
     assert not torch.equal(engine.network.head.weight, before["head.weight"])
     start(engine)
     torch.testing.assert_close(engine.network.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("steps", [1, 3, 200])
+def test_a_norm_ends_with_its_batches_statistics_however_short_the_run(steps, recipe):
+    norm = Norm(2, replace(recipe, norm_momentum=0.1))
+    x = 5 + 3 * torch.randn(16, 2, 4, 4, generator=torch.Generator().manual_seed(0))
+    for _ in range(steps):
+        norm(x)
+    norm.forget_start(steps)
+    torch.testing.assert_close((norm.running_var, norm.running_mean), torch.var_mean(x, (0, 2, 3)))
+
+
+@pytest.mark.parametrize(("alternate", "second"), [(True, 0), (False, 3)])
+def test_bias_start_reaches_only_the_arms_own_sites(alternate, second, recipe, start):
+    recipe = replace(recipe, alternate=alternate, bias_start=3.0)
+    engine = VisionEngine(resolve("relu2"), recipe, 10, "cpu", torch.float32)
+    for _ in range(2):  # a second seed starts as the first did
+        start(engine)
+        network = engine.network
+        assert network.group2.norm1.bias.eq(3).all()
+        assert network.group2.norm2.bias.eq(second).all()
+        assert (network.whiten.bias - second).abs().max() < 0.3

@@ -135,3 +135,8 @@ def test_grey_images_train_in_half_precision(dtype, monkeypatch):
     task.dtype = dtype
     assert run(task, "gelu", epochs=1)[0].score > 85
     assert run(task, "relu2")[0].score is None
+
+
+def test_the_fast_preset_learns_at_the_smallest_image_size():
+    task = VisionTask("digits", "fast", image_size=9)
+    assert task.run(resolve("gelu"), {"epochs": 2, "batch": 100}, Trial(0, "cpu")).score > 80

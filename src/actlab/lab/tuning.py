@@ -35,7 +35,12 @@ def arm_space(task: Task, arm: Arm, space: Space | None) -> dict[str, list[float
             f"Nothing to tune for {arm.name!r}. Give a range for an option that the arm does not set: "
             'space={"lr": (1e-4, 1e-2)}, or --space lr=1e-4:1e-2.'
         )
-    return ranges
+    # A built-in task knows which of its options take fractions, however the range was written.
+    recipe = task.configure(arm.activation, {**arm.options, **draws(ranges, 1)[0]}).get("recipe", {})
+    return {
+        name: list(map(float, bounds)) if isinstance(recipe.get(name), float) else bounds
+        for name, bounds in ranges.items()
+    }
 
 
 def draws(space: Mapping[str, list[float]], count: int) -> list[dict[str, float]]:

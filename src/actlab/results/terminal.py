@@ -17,6 +17,7 @@ from actlab.results.result import Result
 _COLOURS = {"better": "bold green", "worse": "bold red", "equivalent": "bold blue", "inconclusive": "yellow"}
 # One rule under the header, in ASCII, so that `print(result)` works in any encoding that has ±.
 _RULE = Box("    \n    \n -  \n    \n    \n    \n    \n    \n", ascii=True)
+_NAME_WIDTH = 36
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -50,11 +51,21 @@ def _table(table: words.Table) -> list[RenderableType]:
     for name, kind in zip(table.header, table.kinds, strict=True):
         grid.add_column(_text(name), justify="right" if kind == "number" else "left", overflow="fold")
     # Other columns wrap first, so that a name of ordinary length stays whole.
-    grid.columns[0].no_wrap = all(cell_len(row[0]) <= 36 for row in table.rows)
-    for row in table.rows:
-        cells = zip(row, table.kinds, strict=True)
+    grid.columns[0].no_wrap = all(cell_len(row[0]) <= _NAME_WIDTH for row in table.rows)
+    for arm, *rest in table.rows:
+        cells = zip([_broken_at_commas(arm), *rest], table.kinds, strict=True)
         grid.add_row(*(_text(cell, _COLOURS[cell] if kind == "verdict" else "") for cell, kind in cells))
     return [_text(table.caption, "bold"), grid] if table.caption else [grid]
+
+
+def _broken_at_commas(name: str) -> str:
+    """A long arm on several lines, none of which ends inside an option's value."""
+    lines = [""]
+    for part in re.split(r"(?<=[,:])", name):
+        if lines[-1] and cell_len(lines[-1] + part) > _NAME_WIDTH:
+            lines.append("")
+        lines[-1] += part
+    return "\n".join(lines)
 
 
 def _text(text: str, style: str = "") -> Text:

@@ -37,5 +37,5 @@ def _value(entry: Field, value: Option) -> Option:
     whole = isinstance(default, int)
     if isinstance(value, bool | str) or not low <= value <= high or (whole and value % 1):
         kind = "a whole number" if whole else "a number"
-        raise UsageError(f"Option {name!r} takes {kind} from {low:g} to {high:g}, as in {name}={default:g}.")
+        raise UsageError(f"Option {name!r} takes {kind} from {low:g} to {high:g}, not {value!r}.")
     return int(value) if whole else float(value)

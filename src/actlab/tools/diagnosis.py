@@ -21,7 +21,7 @@ PATIENCE = 5
 """Dead units and vanished gradients have to last this many steps: zero-initialised layers begin that way."""
 
 REMEDIES = {
-    "squares": "Squares are stacked. Keep one in each block, or use actlab.swap(model, 'smelu').",
+    "squares": "Squares are stacked. Keep one in each block, or use smelu, whose square turns into a line.",
     "fp16": "Train in bfloat16 or float32: float16 ends at 65,504.",
     "data": "Remove or fill the values in the data that are not finite.",
     "skip": "Skip each step whose gradients are not finite, as torch.amp.GradScaler does.",

@@ -104,7 +104,8 @@ def sparsity(model: nn.Module, batches: Any, *, cett: float = 0.2, tokens: int =
         meter.begin(inputs := _arguments(model, batch))
         flow.record(model, found.sites, inputs, meter.observe)
     if not meter.counts:
-        raise UsageError("No activation ran in this model." if count else "batches is empty.")
+        none = "No activation ran in this model. Sigmoids and tanhs are not measured."
+        raise UsageError(none if count else "batches is empty.")
     layers = []
     for name, (zeros, total) in meter.counts.items():
         block = skippable(*meter.blocks[name], cett) if name in meter.blocks else ()

@@ -1,4 +1,4 @@
-"""Flips, shifts and smaller images.
+"""Flips, shifts, changes of light and smaller images.
 
 A move is (down, right, mirrored); training draws them and testing has six fixed ones.
 """
@@ -11,10 +11,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from actlab.errors import UsageError
+from actlab.tasks.vision.data.limits import SIZES
 from actlab.tasks.vision.recipe import Recipe
-
-SMALLEST = 9
-"""The side that whitening and three pools bring down to one pixel."""
 
 
 def move(pixels: Tensor, moves: Tensor) -> Tensor:
@@ -49,8 +47,8 @@ def batches(images: int, recipe: Recipe, generator: torch.Generator) -> Iterator
 
 def sides(whole: int, recipe: Recipe) -> tuple[int, int, int]:
     """The images' side in each stage of training: shrunk, half as much, and whole."""
-    small, middle = (max(SMALLEST, round(whole * (1 - part * recipe.shrink))) for part in (1, 0.5))
-    return min(small, whole), min(middle, whole), whole
+    small, middle = (max(SIZES[0], round(whole * (1 - part * recipe.shrink))) for part in (1, 0.5))
+    return small, middle, whole
 
 
 def resize(pixels: Tensor, side: int) -> Tensor:
@@ -58,6 +56,18 @@ def resize(pixels: Tensor, side: int) -> Tensor:
         return pixels
     images = F.interpolate(pixels.permute(0, 3, 1, 2).float(), side, mode="bilinear")
     return images.round_().byte().permute(0, 2, 3, 1).contiguous()
+
+
+def jitter(pixels: Tensor, amount: float, generator: torch.Generator) -> Tensor:
+    """Changes each image's contrast by up to `amount`, and its brightness by that much of a usual SD."""
+    if not amount:
+        return pixels
+    contrast, brightness = pixels.new_empty(2, len(pixels), 1, 1, 1, dtype=torch.float32).uniform_(
+        -amount, amount, generator=generator
+    )
+    return (
+        torch.addcmul(64 * brightness - 128 * contrast, pixels, 1 + contrast).round_().clamp_(0, 255).byte()
+    )
 
 
 def views(recipe: Recipe) -> list[tuple[tuple[int, int, int], float]]:

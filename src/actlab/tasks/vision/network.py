@@ -58,6 +58,10 @@ class Shortcut(nn.Module):
 class Norm(nn.BatchNorm2d):
     """Batch norm with a learned bias and no learned scale."""
 
+    momentum: float
+    running_mean: Tensor
+    running_var: Tensor
+
     def __init__(self, channels: int, recipe: Recipe, start: float = 0.0) -> None:
         self.start = start
         super().__init__(channels, eps=recipe.norm_eps, momentum=recipe.norm_momentum)
@@ -66,6 +70,12 @@ class Norm(nn.BatchNorm2d):
     def reset_parameters(self) -> None:
         super().reset_parameters()
         nn.init.constant_(self.bias, self.start)
+
+    def forget_start(self, steps: int) -> None:
+        """Takes the starting 0 and 1 out of the running statistics, where a short run leaves much of them."""
+        left = (1 - self.momentum) ** steps
+        self.running_mean.div_(1 - left)
+        self.running_var.sub_(left).div_(1 - left).clamp_(min=0)
 
 
 class Whitening(nn.Module):

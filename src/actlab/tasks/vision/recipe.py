@@ -35,6 +35,7 @@ class Recipe:
     weight_decay: float = option(2e-6, compiled=False)
     smoothing: float = option(0.2)
     shift: int = option(2, 0, 8)
+    jitter: float = option(0.0, compiled=False)
     shrink: float = option(0.0, 0, 0.5)
     shrink_until: float = option(0.6, compiled=False)
     flip: bool = option(True)
@@ -86,11 +87,13 @@ def fit(recipe: Recipe, images: int, safe_eps: bool) -> tuple[Recipe, list[str]]
     notes = []
     if images < 3 * recipe.batch:
         batch = max(2, images // 3)
-        notes.append(f"Batches hold {batch:,} images, not {recipe.batch:,}, because the set is small.")
+        notes.append(
+            f"The preset's batches hold {batch:,} images, not {recipe.batch:,}, because the set is small."
+        )
         recipe = replace(recipe, batch=batch)
     if recipe.epochs * (images // recipe.batch) < recipe.least_steps:
         epochs = float(math.ceil(recipe.least_steps / (images // recipe.batch)))
-        notes.append(f"Training takes {epochs:g} epochs, not {recipe.epochs:g}, because the set is small.")
+        notes.append(f"The preset takes {epochs:g} epochs, not {recipe.epochs:g}, because the set is small.")
         recipe = replace(recipe, epochs=epochs, whiten_epochs=recipe.whiten_epochs * epochs / recipe.epochs)
     if safe_eps and recipe.norm_eps < 1e-4:
         notes.append(

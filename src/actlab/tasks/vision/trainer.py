@@ -9,8 +9,9 @@ from torch import Tensor
 
 from actlab.tasks.engine import Arguments
 from actlab.tasks.trainer import Diverged, Trainer
-from actlab.tasks.vision.augment import batches, resize, sides, views
+from actlab.tasks.vision.augment import batches, jitter, resize, sides, views
 from actlab.tasks.vision.engine import VisionEngine
+from actlab.tasks.vision.network import Norm
 from actlab.tasks.vision.optimiser import schedule
 from actlab.tasks.vision.recipe import Recipe
 
@@ -65,10 +66,14 @@ class VisionTrainer(Trainer[VisionEngine, Recipe, Data]):
             # Saves the largest input gradient. A graph is captured at step 0, and relies on the zero rate.
             network.whiten.bias.requires_grad_(step == 0 or step < whiten_steps)
             indices, moves = next(drawn)
-            yield data.pixels.index_select(0, indices), moves, data.labels[indices], rates[step]
+            pixels = jitter(data.pixels.index_select(0, indices), self.recipe.jitter, generator)
+            yield pixels, moves, data.labels[indices], rates[step]
 
     def score(self) -> float:
         engine, recipe = self.engine, self.recipe
+        for module in engine.network.modules():
+            if isinstance(module, Norm):
+                module.forget_start(self.steps())
         batch = min(recipe.batch, 500) if engine.device == "cpu" else recipe.batch
         parts = self.data.test_pixels.split(batch)
         logits = torch.zeros((), device=engine.device)
