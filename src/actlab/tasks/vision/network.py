@@ -92,7 +92,7 @@ class Whitening(nn.Module):
 
     def reset(self, generator: torch.Generator) -> None:
         _default_init(self.bias, generator, fan_in=12)
-        self.bias += self.start
+        self.bias.add_(self.start)
 
     def fit(self, images: Tensor) -> None:
         moments = torch.zeros(12, 12, device=images.device)
