@@ -64,7 +64,7 @@ subprocess.run([sys.executable, *"-m actlab train gelu --data digits --out net".
 images = numpy.zeros((n, 32, 32, 3), "uint8")
 """
 CALLS = [  # name, usual size, unit, set-up, what is timed
-    ("relu2", 10**6, "elements", "x = torch.randn(n, requires_grad=True)", "torch.autograd.grad(actlab.relu2(x), x, x)"),
+    ("relu2", 10**6, "elements", "x = torch.randn(n, requires_grad=True)", "actlab.relu2(x).sum().backward()"),
     ("FeedForward", 512, "tokens", "x = torch.randn(n, 256)", "actlab.FeedForward(256, 1024, 'relu2')(x).sum().backward()"),
     ("swap", 12, "layers", MLP.format(depth="n") + "import copy", "actlab.swap(copy.deepcopy(model), 'concat_relu2')"),
     ("watch", 50, "steps", MLP.format(depth=3), WATCH),

@@ -1,26 +1,29 @@
 """Images a second in a training step of the vision network, on actlab's path and on plain PyTorch.
 
-Usage: python benchmarks/train_step.py [--preset reference] [--steps 3] [--device cpu] [ARM ...]
+Usage: python benchmarks/train_step.py [--preset reference] [--steps 9] [--device cpu] [--profile]
+       [ARM ...]
 
 The baseline is the plain channels-last network with the first arm's activation: fp32 on a CPU, fp16 on a GPU.
-Both sides include augmentation and the optimiser, and both keep freed memory for reuse.
+It is timed as PyTorch comes, then "tuned": with the settings of actlab's runs, which keep freed memory for
+reuse on a CPU and let cuDNN search on a GPU. Every step includes augmentation and the optimiser.
 """
 
 import argparse
 import statistics
+import sys
 import time
 from dataclasses import replace
 
 import torch
 
-from actlab.activations import resolve
+from actlab.lab.arms import parse_arms
 from actlab.tasks import graphed
 from actlab.tasks.devices import describe_hardware, has_triton, pick_device, synchronize
 from actlab.tasks.trainer import tuned_for
 from actlab.tasks.vision.augment import batches
 from actlab.tasks.vision.engine import VisionEngine
 from actlab.tasks.vision.optimiser import schedule
-from actlab.tasks.vision.recipe import PRESETS
+from actlab.tasks.vision.recipe import PRESETS, check_options
 from actlab.tasks.vision.task import precision
 
 
@@ -56,29 +59,37 @@ def main():
     )
     parser.add_argument("arms", nargs="*", default=["gelu"], help="such as gelu or relu2:skip,alternate")
     parser.add_argument("--preset", default="reference", choices=PRESETS)
-    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=9)
     parser.add_argument("--device")
+    parser.add_argument("--profile", action="store_true", help="also profile a step of the last arm")
     args = parser.parse_args()
     device = pick_device(args.device)
     recipe, dtype = PRESETS[args.preset], precision(device)
-    steps = {}
+    arms = {
+        arm.name: (arm.activation, replace(recipe, **check_options(arm.options)))
+        for arm in parse_arms(args.arms)
+    }
+    activation, shaped = next(iter(arms.values()))
+    unfused = replace(activation, fuse_from=sys.maxsize)
+    plain = VisionEngine(unfused, shaped, 10, device, torch.float32 if device == "cpu" else dtype, plain=True)
+    steps = {"plain PyTorch, tuned": stepper(plain, shaped)}
+    times = {"plain PyTorch": statistics.median(steps["plain PyTorch, tuned"]() for _ in range(3))}
     with tuned_for(device):
-        for arm in args.arms:
-            name, _, options = arm.partition(":")
-            shaped = replace(recipe, **dict.fromkeys(filter(None, options.split(",")), True))
-            if not steps:
-                plain = VisionEngine(
-                    resolve(name), shaped, 10, device, torch.float32 if device == "cpu" else dtype, plain=True
-                )
-                steps[f"{arm} (baseline)"] = stepper(plain, shaped)
-            engine = VisionEngine(resolve(name), shaped, 10, device, dtype)
+        for name, (activation, shaped) in arms.items():
+            engine = VisionEngine(activation, shaped, 10, device, dtype)
             step = stepper(engine, shaped, has_triton(device))
-            steps[f"{arm} ({engine.path})"] = step
+            steps[f"{name} ({engine.path})"] = step
         rounds = [[step() for step in steps.values()] for _ in range(args.steps)]
-    times = [statistics.median(column) for column in zip(*rounds, strict=True)]
+        if args.profile:
+            with torch.profiler.profile() as profile:
+                step()
+            cost = "self_cpu_time_total" if device == "cpu" else "self_device_time_total"
+            print(profile.key_averages().table(cost, row_limit=30))
+    times |= zip(steps, map(statistics.median, zip(*rounds, strict=True)), strict=True)
     print(describe_hardware(device))
-    for name, seconds in zip(steps, times, strict=True):
-        print(f"{name:45} {recipe.batch / seconds:10,.0f} images/s {times[0] / seconds:6.2f}x")
+    for name, seconds in times.items():
+        speed, ratio = recipe.batch / seconds, times["plain PyTorch"] / seconds
+        print(f"{name:45} {speed:10,.0f} images/s {ratio:6.2f}x")
 
 
 if __name__ == "__main__":
