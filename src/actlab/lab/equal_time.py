@@ -8,7 +8,7 @@ from actlab.lab.store import identity
 from actlab.lab.sweep import SEARCH_SEED, Sweep
 from actlab.results import Record
 
-CLOSE = 0.15
+CLOSE = 0.35
 """An arm whose time is this near the baseline's gets no timing run, which would show mostly noise."""
 LIMITS = (0.02, 20.0)
 
