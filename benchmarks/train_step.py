@@ -28,7 +28,7 @@ from actlab.tasks.vision.task import precision
 
 
 def stepper(engine, recipe, graphs=False):
-    """A function that times one step from fresh weights, so that no arm has diverged."""
+    """A function that times one step, in seconds an image. Weights are fresh, so no arm has diverged."""
     generator = torch.Generator(engine.device).manual_seed(0)
     pixels = torch.randint(256, (recipe.batch, 32, 32, 3), generator=generator, device=engine.device).byte()
     indices, moves = next(batches(recipe.batch, recipe, generator))
@@ -44,7 +44,7 @@ def stepper(engine, recipe, graphs=False):
         start = time.perf_counter()
         engine.step(*batch)
         synchronize(engine.device)
-        return time.perf_counter() - start
+        return (time.perf_counter() - start) / recipe.batch
 
     reset()
     if graphs:
@@ -88,7 +88,7 @@ def main():
     times |= zip(steps, map(statistics.median, zip(*rounds, strict=True)), strict=True)
     print(describe_hardware(device))
     for name, seconds in times.items():
-        speed, ratio = recipe.batch / seconds, times["plain PyTorch"] / seconds
+        speed, ratio = 1 / seconds, times["plain PyTorch"] / seconds
         print(f"{name:45} {speed:10,.0f} images/s {ratio:6.2f}x")
 
 
