@@ -1,54 +1,72 @@
-"""Images a second in a training step of the vision network, on actlab's path and on plain PyTorch.
+"""The speed of a training step, on actlab's path and on plain PyTorch.
 
-Usage: python benchmarks/train_step.py [--preset reference] [--steps 9] [--device cpu] [--profile]
+Usage: python benchmarks/train_step.py [--task vision] [--preset NAME] [--steps 9] [--device cpu] [--profile]
        [ARM ...]
 
-The baseline is the plain channels-last network with the first arm's activation: fp32 on a CPU, fp16 on a GPU.
-It is timed as PyTorch comes, then "tuned": with the settings of actlab's runs, which keep freed memory for
-reuse on a CPU and let cuDNN search on a GPU. Every step includes augmentation and the optimiser.
+The baseline is the plain network with the first arm's activation: fp32 on a CPU, half precision on a GPU, and
+channels-last for images. It is timed as PyTorch comes, then "tuned": with the settings of actlab's runs,
+which keep freed memory for reuse on a CPU and let cuDNN search on a GPU. Every step includes the optimiser.
+
+The paths take turns, a step each. The last column is the median ratio of their times within a turn.
 """
 
 import argparse
-import statistics
 import sys
 import time
+from contextlib import nullcontext
 from dataclasses import replace
+from statistics import median
 
 import torch
 
 from actlab.lab.arms import parse_arms
 from actlab.tasks import graphed
+from actlab.tasks.base import Trial
 from actlab.tasks.devices import describe_hardware, has_triton, pick_device, synchronize
+from actlab.tasks.text import trainer as text
+from actlab.tasks.text.task import TextTask
 from actlab.tasks.trainer import tuned_for
-from actlab.tasks.vision.augment import batches
-from actlab.tasks.vision.engine import VisionEngine
-from actlab.tasks.vision.optimiser import schedule
-from actlab.tasks.vision.recipe import PRESETS, check_options
+from actlab.tasks.vision import recipe as recipes
+from actlab.tasks.vision import trainer as vision
 from actlab.tasks.vision.task import precision
 
 
-def stepper(engine, recipe, graphs=False):
-    """A function that times one step, in seconds an image. Weights are fresh, so no arm has diverged."""
-    generator = torch.Generator(engine.device).manual_seed(0)
-    pixels = torch.randint(256, (recipe.batch, 32, 32, 3), generator=generator, device=engine.device).byte()
-    indices, moves = next(batches(recipe.batch, recipe, generator))
-    batch = pixels, moves, indices % 10, schedule(recipe, 1, 1)[0].to(engine.device)
+def vision_trainer(activation, options, preset, device, plain):
+    recipe = replace(recipes.PRESETS[preset or "reference"], **recipes.check_options(options))
+    pixels = torch.randint(256, (recipe.batch, 32, 32, 3), device=device, dtype=torch.uint8)
+    labels = torch.arange(recipe.batch, device=device) % 10
+    dtype = torch.float32 if plain and device == "cpu" else precision(device)
+    engine = vision.VisionEngine(activation, recipe, 10, device, dtype, plain)
+    return vision.VisionTrainer(engine, recipe, vision.Data(pixels, labels, pixels, labels), Trial(0, device))
 
-    def reset():
-        engine.network.reset(generator, pixels, torch.tensor(0.5), torch.tensor(0.25))
+
+def text_trainer(activation, options, preset, device, plain):
+    task, trial = TextTask(preset=preset, device=device), Trial(0, device)
+    recipe = task.recipe_for(activation, options)
+    dtype = torch.float32 if plain and device == "cpu" else task.dtype
+    engine = text.TextEngine(activation, recipe, device, dtype)
+    return text.TextTrainer(engine, recipe, task.on_device(trial), trial)
+
+
+TASKS = {"vision": (vision_trainer, "images"), "text": (text_trainer, "windows")}
+
+
+def stepper(trainer, graphs=False):
+    """A function that times one step, in seconds an example. Weights are fresh, so no arm has diverged."""
+    engine = trainer.engine
+
+    def step(around=None):
+        arguments = trainer.examples()[-1]
         engine.network.train()
-
-    def step():
-        reset()
         synchronize(engine.device)
         start = time.perf_counter()
-        engine.step(*batch)
-        synchronize(engine.device)
-        return (time.perf_counter() - start) / recipe.batch
+        with around or nullcontext():
+            engine.step(*arguments)
+            synchronize(engine.device)
+        return (time.perf_counter() - start) / trainer.recipe.batch
 
-    reset()
     if graphs:
-        graphed.prepare(engine, batch)
+        graphed.prepare(engine, trainer.examples()[-1])
     step()
     return step
 
@@ -58,38 +76,34 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("arms", nargs="*", default=["gelu"], help="such as gelu or relu2:skip,alternate")
-    parser.add_argument("--preset", default="reference", choices=PRESETS)
+    parser.add_argument("--task", default="vision", choices=TASKS)
+    parser.add_argument("--preset")
     parser.add_argument("--steps", type=int, default=9)
     parser.add_argument("--device")
     parser.add_argument("--profile", action="store_true", help="also profile a step of the last arm")
     args = parser.parse_args()
-    device = pick_device(args.device)
-    recipe, dtype = PRESETS[args.preset], precision(device)
-    arms = {
-        arm.name: (arm.activation, replace(recipe, **check_options(arm.options)))
-        for arm in parse_arms(args.arms)
-    }
-    activation, shaped = next(iter(arms.values()))
-    unfused = replace(activation, fuse_from=sys.maxsize)
-    plain = VisionEngine(unfused, shaped, 10, device, torch.float32 if device == "cpu" else dtype, plain=True)
-    steps = {"plain PyTorch, tuned": stepper(plain, shaped)}
-    times = {"plain PyTorch": statistics.median(steps["plain PyTorch, tuned"]() for _ in range(3))}
+    device, arms, (make, unit) = pick_device(args.device), parse_arms(args.arms), TASKS[args.task]
+    torch.manual_seed(0)
+    unfused = replace(arms[0].activation, fuse_from=sys.maxsize)
+    plain = stepper(make(unfused, arms[0].options, args.preset, device, True))
+    as_it_comes = median(plain() for _ in range(3))
+    steps = {"plain PyTorch, tuned": plain}
     with tuned_for(device):
-        for name, (activation, shaped) in arms.items():
-            engine = VisionEngine(activation, shaped, 10, device, dtype)
-            step = stepper(engine, shaped, has_triton(device))
-            steps[f"{name} ({engine.path})"] = step
+        for arm in arms:
+            trainer = make(arm.activation, arm.options, args.preset, device, False)
+            step = stepper(trainer, has_triton(device))
+            steps[f"{arm.name} ({trainer.engine.path})"] = step
         rounds = [[step() for step in steps.values()] for _ in range(args.steps)]
         if args.profile:
-            with torch.profiler.profile() as profile:
-                step()
+            step(profile := torch.profiler.profile())
             cost = "self_cpu_time_total" if device == "cpu" else "self_device_time_total"
             print(profile.key_averages().table(cost, row_limit=30))
-    times |= zip(steps, map(statistics.median, zip(*rounds, strict=True)), strict=True)
     print(describe_hardware(device))
-    for name, seconds in times.items():
-        speed, ratio = 1 / seconds, times["plain PyTorch"] / seconds
-        print(f"{name:45} {speed:10,.0f} images/s {ratio:6.2f}x")
+    print(f"{'':45} {unit + '/s':>10} {'x plain':>8}  time against {arms[0].name}")
+    print(f"{'plain PyTorch':45} {1 / as_it_comes:10,.0f} {1:8.2f}")
+    for place, name in enumerate(steps):
+        seconds, against = median(r[place] for r in rounds), median(r[place] / r[1] for r in rounds)
+        print(f"{name:45} {1 / seconds:10,.0f} {as_it_comes / seconds:8.2f}  {against - 1:+.1%}")
 
 
 if __name__ == "__main__":

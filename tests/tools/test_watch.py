@@ -156,6 +156,14 @@ def test_units_dead_from_the_start_are_cured_by_a_norm(act, block):
     assert cured(train(build([block])))
 
 
+def test_units_dead_behind_a_norm_are_cured_by_its_bias():
+    model = mlp(norms=[1])
+    nn.init.constant_(model.b1.norm.bias, -30)
+    check(train(model), "dead units", 1, "b1.act", "norm")
+    nn.init.zeros_(model.b1.norm.bias)
+    assert cured(train(model))
+
+
 def test_units_killed_by_a_step_are_cured_by_a_lower_rate():
     def run(rate):
         """A penalty pushes one layer's biases down, and that layer's biases have a rate of their own."""
@@ -398,7 +406,7 @@ def test_a_hugging_face_model_that_returns_its_loss():
 def test_only_one_step_in_every_is_read():
     w, _ = train(mlp(), before=at(20, lambda x, _: x.fill_(torch.nan)), every=8)
     assert w.to_dict()["steps"] == list(range(1, 121, 8))
-    assert (w.diagnosis().kind, w.diagnosis().step) == ("overflow", 25)
+    check((w,), "overflow", 25, "b0.act", "every")
 
 
 def test_a_long_run_stays_bounded_and_keeps_its_first_bad_step():

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from actlab.tasks.vision.augment import batches, move, sides, views
+from actlab.tasks.vision.augment import batches, jitter, move, sides, views
 
 
 @given(st.lists(st.tuples(st.integers(-2, 2), st.integers(-2, 2), st.integers(0, 1)), min_size=1, max_size=4))
@@ -45,3 +45,13 @@ def test_without_flips_nothing_is_mirrored_in_training_or_in_the_test(recipe):
 @pytest.mark.parametrize(("whole", "stages"), [(32, (24, 28, 32)), (10, (9, 9, 10))])
 def test_images_shrink_no_further_than_the_network_allows(whole, stages, recipe):
     assert sides(whole, replace(recipe, shrink=0.25)) == stages
+
+
+def test_jitter_gives_each_image_its_own_contrast_and_brightness_within_the_amount():
+    pixels = torch.tensor([28, 128, 228], dtype=torch.uint8).expand(500, 2, 2, 3)
+    changed = jitter(pixels, 0.1, torch.Generator().manual_seed(0)).float()
+    assert (changed == changed[:, :1, :1]).all()
+    dark, grey, light = changed[:, 0, 0].T
+    for change in ((light - dark) / 200 - 1, (grey - 128) / 64):
+        assert [change.min(), change.max()] == pytest.approx([-0.1, 0.1], abs=0.01)
+    assert jitter(torch.full_like(pixels, 255), 0.1, torch.Generator().manual_seed(0)).min() > 230

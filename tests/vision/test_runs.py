@@ -89,6 +89,8 @@ def test_an_arm_that_does_not_fit_is_refused(digits):
         digits.configure(resolve("concat_relu2"), {"width1": 15})
     with pytest.raises(UsageError, match="1,400 training images"):
         digits.configure(resolve("gelu"), {"batch": 5000})
+    with pytest.raises(UsageError, match="while shrink is 0"):
+        digits.configure(resolve("gelu"), {"shrink_until": 0.5})
 
 
 def test_a_preset_changes_only_for_data_that_needs_it_and_says_how():

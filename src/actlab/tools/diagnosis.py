@@ -27,7 +27,8 @@ REMEDIES = {
     "skip": "Skip each step whose gradients are not finite, as torch.amp.GradScaler does.",
     "init": "Start the layers before this site with smaller weights, such as those of reset_parameters().",
     "rate": "Lower the learning rate.",
-    "norm": "Put a batch norm before this activation.",
+    "norm": "Put a batch norm before this activation, or if it has one, start that norm's bias at zero.",
+    "every": "Watch again with every=1, since the cause may be a batch that was not read.",
     "norms": "Put a batch norm before each activation.",
 }
 
@@ -93,6 +94,8 @@ class Examination:
             evidence = "its gradient was inf or NaN, and that reached the weights"
             return self._at("overflow", row - 1, max(backward[-1], 1), evidence, "skip")
         remedies, evidence = self._too_large(row, column), "its values are inf or NaN"
+        if row and self.window > WINDOW:
+            remedies = ["every", *remedies]
         if self.names[column] in self.halves:
             evidence += " in float16"
             remedies = remedies if remedies == ["squares"] else ["fp16", *remedies]

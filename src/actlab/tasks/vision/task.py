@@ -75,6 +75,10 @@ class VisionTask(BuiltinTask):
             raise UsageError(
                 f"batch={recipe.batch} is more than the {self.counts[0]:,} training images. Lower it."
             )
+        if "shrink_until" in options and not recipe.shrink:
+            raise UsageError(
+                "shrink_until does nothing while shrink is 0. Add an option such as shrink=0.25."
+            )
         if any(width % activation.expansion for width in recipe.widths):
             raise UsageError(f"{activation.name} halves the layer before it, so widths must be even.")
         return recipe
