@@ -8,6 +8,7 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from actlab.activations import ASQU as ASQU
     from actlab.activations import XIELU as XIELU
+    from actlab.activations import ConcatGELU as ConcatGELU
     from actlab.activations import ConcatReLU as ConcatReLU
     from actlab.activations import ConcatReLU2 as ConcatReLU2
     from actlab.activations import FeedForward as FeedForward
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from actlab.activations import SmeLU as SmeLU
     from actlab.activations import StarReLU as StarReLU
     from actlab.activations import activation as activation
+    from actlab.activations import concat_gelu as concat_gelu
     from actlab.activations import concat_relu as concat_relu
     from actlab.activations import concat_relu2 as concat_relu2
     from actlab.activations import get as get
@@ -40,6 +42,7 @@ _EXPORTS = {
     "get": "activations",
     "ASQU": "activations",
     "XIELU": "activations",
+    "ConcatGELU": "activations",
     "ConcatReLU": "activations",
     "ConcatReLU2": "activations",
     "FeedForward": "activations",
@@ -49,6 +52,7 @@ _EXPORTS = {
     "SmeLU": "activations",
     "StarReLU": "activations",
     "activation": "activations",
+    "concat_gelu": "activations",
     "concat_relu": "activations",
     "concat_relu2": "activations",
     "leaky_relu2": "activations",

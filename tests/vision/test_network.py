@@ -21,7 +21,7 @@ def test_the_reference_network_has_the_published_size():
     assert round(counter.get_total_flops() / 1e6) == 236
 
 
-def test_alternate_puts_the_activation_at_the_first_site_of_each_group():
+def test_alternate_and_sites_say_where_the_activation_goes():
     def sites(network):
         return [
             module.activation.name for module in network.modules() if isinstance(module, ActivationModule)
@@ -29,6 +29,7 @@ def test_alternate_puts_the_activation_at_the_first_site_of_each_group():
 
     assert sites(reference("relu2")) == ["relu2"] * 7
     assert sites(reference("relu2", alternate=True)) == ["gelu"] + ["relu2", "gelu"] * 3
+    assert sites(reference("relu2", sites=731)) == ["relu2", "gelu", "relu2", "gelu", "gelu", "gelu", "relu2"]
 
 
 def test_a_concat_activation_halves_whatever_feeds_it():

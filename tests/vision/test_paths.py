@@ -51,7 +51,8 @@ def test_each_image_size_gets_its_own_graph(rehearsal, monkeypatch):
         ),
     )
     task = VisionTask("digits")
-    options = {"shrink": 0.25, "whiten_epochs": 3}  # unlike a graph, the stand-in would notice a frozen bias
+    # Unlike a graph, the stand-in would notice a frozen bias.
+    options = {"shrink": 0.25, "focus": 0.6, "epochs": 4, "whiten_epochs": 4}
     first = task.run(resolve("gelu"), options, Trial(0, "cpu"))
     second = task.run(resolve("gelu"), options | {"shrink_until": 0.3}, Trial(1, "cpu"))
     assert first.path == second.path == "CUDA graph"
@@ -134,7 +135,11 @@ def test_a_faulty_graph_falls_back_and_says_so_once(capture, recipe, start, monk
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("gelu", {}), ("gelu", {"shrink": 0.25}), ("concat_relu2", {"skip": True, "alternate": True})],
+    [
+        ("gelu", {}),
+        ("gelu", {"shrink": 0.25, "focus": 0.6}),
+        ("concat_relu2", {"skip": True, "alternate": True}),
+    ],
 )
 def test_the_cuda_graph_learns_and_compiles_once(name, options):
     task = VisionTask("digits", device="cuda")

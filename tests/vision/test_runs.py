@@ -77,6 +77,10 @@ def test_a_constant_guess_is_divergence_but_a_right_one_on_lopsided_data_is_not(
         ({"batch": 2.5}, "whole number"),
         ({"skip": "maybe"}, "is a switch"),
         ({"views": 5}, "1, 2"),
+        ({"sites": 28}, "from 1 to 7"),
+        ({"sites": 0}, "from 1 to 7"),
+        ({"sites": True}, "from 1 to 7"),
+        ({"sites": 35, "alternate": True}, "one of the two"),
     ],
 )
 def test_a_bad_option_is_named(options, message):

@@ -2,11 +2,20 @@
 
 from actlab.activations.definition import Activation
 from actlab.activations.feed_forward import FeedForward
-from actlab.activations.functional import concat_relu, concat_relu2, leaky_relu2, relu2, sign_square, smelu
+from actlab.activations.functional import (
+    concat_gelu,
+    concat_relu,
+    concat_relu2,
+    leaky_relu2,
+    relu2,
+    sign_square,
+    smelu,
+)
 from actlab.activations.modules import (
     ASQU,
     XIELU,
     ActivationModule,
+    ConcatGELU,
     ConcatReLU,
     ConcatReLU2,
     LeakyReLU2,
@@ -24,6 +33,7 @@ __all__ = [
     "XIELU",
     "Activation",
     "ActivationModule",
+    "ConcatGELU",
     "ConcatReLU",
     "ConcatReLU2",
     "FeedForward",
@@ -34,6 +44,7 @@ __all__ = [
     "StarReLU",
     "activation",
     "compile_seconds",
+    "concat_gelu",
     "concat_relu",
     "concat_relu2",
     "get",

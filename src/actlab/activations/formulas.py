@@ -81,6 +81,7 @@ def xielu(x: Tensor, alpha_p: Tensor, alpha_n: Tensor) -> Tensor:
     )
 
 
+@_builtin("gelu(cat([x, -x])), twice as wide as its input", "concat_gelu", expansion=2)
 @_builtin("x·Φ(x), the usual baseline", fuse_from=1 << 20, native=True)
 def gelu(x: Tensor) -> Tensor:
     return F.gelu(x)

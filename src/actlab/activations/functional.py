@@ -11,6 +11,11 @@ def relu2(x: Tensor) -> Tensor:
     return announce(relu2, x) if observed(x) else apply(BUILTIN["relu2"], x)
 
 
+def concat_gelu(x: Tensor, dim: int = -1) -> Tensor:
+    """`gelu(cat([x, -x], dim))`"""
+    return announce(concat_gelu, x, dim) if observed(x) else apply(BUILTIN["concat_gelu"], x, dim)
+
+
 def concat_relu(x: Tensor, dim: int = -1) -> Tensor:
     """`relu(cat([x, -x], dim))`"""
     return announce(concat_relu, x, dim) if observed(x) else apply(BUILTIN["concat_relu"], x, dim)
@@ -36,5 +41,5 @@ def smelu(x: Tensor) -> Tensor:
     return announce(smelu, x) if observed(x) else apply(BUILTIN["smelu"], x)
 
 
-for _function in (relu2, concat_relu, concat_relu2, sign_square, leaky_relu2, smelu):
+for _function in (relu2, concat_gelu, concat_relu, concat_relu2, sign_square, leaky_relu2, smelu):
     _function.activation = BUILTIN[_function.__name__]  # type: ignore[attr-defined]

@@ -80,6 +80,10 @@ class ReLU2(_Named, name="relu2"):
     """`relu(x) ** 2`"""
 
 
+class ConcatGELU(_Concat, name="concat_gelu"):
+    """`gelu(cat([x, -x], dim))`"""
+
+
 class ConcatReLU(_Concat, name="concat_relu"):
     """`relu(cat([x, -x], dim))`"""
 

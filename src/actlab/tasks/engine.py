@@ -35,6 +35,8 @@ class Engine(ABC):
     optimiser: Optimiser
     device: str
     smoothing = 0.0
+    detailed = False
+    """Whether the vital signs go on with each example's own loss, without smoothing."""
     path = "plain"
     graphs: Graphs | None = None
     tried_graphs = False
@@ -51,7 +53,10 @@ class Engine(ABC):
         logits, labels = self.logits(*batch[:-1]), batch[-1].flatten()
         loss = F.cross_entropy(logits.flatten(0, -2), labels, label_smoothing=self.smoothing, reduction="sum")
         logits = logits.detach()
-        return loss, torch.stack([loss.detach() / len(labels), (logits - logits[:1]).abs().mean()])
+        signs = torch.stack([loss.detach() / len(labels), (logits - logits[:1]).abs().mean()])
+        if self.detailed:
+            signs = torch.cat([signs, F.cross_entropy(logits.flatten(0, -2), labels, reduction="none")])
+        return loss, signs
 
     def descend(self, loss: Loss, update: Update, *arguments: Tensor) -> Tensor:
         total, signs = loss(*arguments[:-1])

@@ -71,6 +71,9 @@ class Trainer(ABC, Generic[E, R, D]):
         """Resets the network, and gives a step's arguments in each shape that they take, the test's last."""
         return [next(self.start())]
 
+    def heed(self, details: Tensor) -> None:
+        """Takes the latest step's loss for each example, if the engine is `detailed`."""
+
     @abstractmethod
     def score(self) -> float:
         """Raises Diverged for a network with no usable output."""
@@ -108,7 +111,9 @@ class Trainer(ABC, Generic[E, R, D]):
         unread: list[Tensor] = []
         dead = 0
         for step, arguments in enumerate(self.start(), 1):
-            unread.append(engine.step(*arguments))
+            signs = engine.step(*arguments)
+            unread.append(signs[:2])
+            self.heed(signs[2:])
             if step % look_every and step not in (1, steps):
                 continue
             for at, (loss, spread) in enumerate(torch.stack(unread).tolist(), step - len(unread) + 1):

@@ -3,14 +3,10 @@
 A move is (down, right, mirrored); training draws them and testing has six fixed ones.
 """
 
-from collections.abc import Iterator
-from itertools import count
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from actlab.errors import UsageError
 from actlab.tasks.vision.data.limits import SIZES
 from actlab.tasks.vision.recipe import Recipe
 
@@ -25,24 +21,6 @@ def move(pixels: Tensor, moves: Tensor) -> Tensor:
     first_rows = torch.arange(images, device=pixels.device)[:, None] * side
     source = ((first_rows + rows) * side)[:, :, None] + columns[:, None, :]
     return pixels.reshape(-1, 3).index_select(0, source.flatten()).view(pixels.shape)
-
-
-def batches(images: int, recipe: Recipe, generator: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
-    """Endless (indices, moves). Each image is mirrored at random once, then turned over each epoch."""
-    if recipe.batch > images:
-        raise UsageError(
-            f"batch={recipe.batch} is more than the {images:,} images left to train on. Lower it."
-        )
-    device = generator.device
-    mirrored = torch.randint(2, (images, 1), generator=generator, device=device)
-    for epoch in count():
-        order = torch.randperm(images, generator=generator, device=device)
-        shifts = torch.randint(
-            -recipe.shift, recipe.shift + 1, (images, 2), generator=generator, device=device
-        )
-        moves = torch.cat([shifts, (mirrored[order] + epoch) % 2 * recipe.flip], dim=1)
-        for start in range(0, images - recipe.batch + 1, recipe.batch):
-            yield order[start : start + recipe.batch], moves[start : start + recipe.batch]
 
 
 def sides(whole: int, recipe: Recipe) -> tuple[int, int, int]:

@@ -37,6 +37,7 @@ class VisionEngine(Engine):
         self.network.to(device, memory_format=self.layout)  # type: ignore[call-overload]
         self.optimiser = MuonAndSGD(self.network, recipe, device, dtype)
         self.device, self.dtype, self.smoothing = device, dtype, recipe.smoothing
+        self.detailed = bool(recipe.focus)
 
     def logits(self, *inputs: Tensor) -> Tensor:
         return self.network(

@@ -1,6 +1,7 @@
 """The speedrun network in plain PyTorch. This is the definition that every fast path is tested against."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -134,27 +135,28 @@ class Head(nn.Module):
         return F.linear(features, self.weight.to(x.dtype)) / (features.shape[1] / self.scale)
 
 
+class Site(NamedTuple):
+    """An activation, and where the bias before it starts."""
+
+    activation: Activation
+    start: float
+
+
 class Group(nn.Module):
     """Two convolutions that halve the map; with `skip`, a ResNet basic block."""
 
     def __init__(
-        self,
-        inputs: int,
-        width: int,
-        first: Activation,
-        second: Activation,
-        recipe: Recipe,
-        convolve: Convolve,
+        self, inputs: int, width: int, first: Site, second: Site, recipe: Recipe, convolve: Convolve
     ) -> None:
         super().__init__()
-        inner, outer = width // first.expansion, width // second.expansion
+        inner, outer = width // first.activation.expansion, width // second.activation.expansion
         self.conv1 = Conv(inputs, inner, True, convolve)
-        self.norm1 = Norm(inner, recipe, recipe.bias_start)
-        self.act1 = first(dim=1, channels=width)
+        self.norm1 = Norm(inner, recipe, first.start)
+        self.act1 = first.activation(dim=1, channels=width)
         self.conv2 = Conv(width, outer, False, convolve)
-        self.norm2 = Norm(outer, recipe, recipe.other_bias_start)
+        self.norm2 = Norm(outer, recipe, second.start)
         self.shortcut = nn.Sequential(Shortcut(inputs, outer), Norm(outer, recipe)) if recipe.skip else None
-        self.act2 = second(dim=1, channels=width)
+        self.act2 = second.activation(dim=1, channels=width)
 
     def forward(self, x: Tensor) -> Tensor:
         out = self.norm2(self.conv2(self.act1(self.norm1(self.conv1(x)))))
@@ -171,14 +173,17 @@ class Network(nn.Module):
         self, activation: Activation, recipe: Recipe, classes: int, convolve: Convolve = convolve
     ) -> None:
         super().__init__()
-        other = resolve("gelu") if recipe.alternate else activation
+        stem, *sites = (
+            Site(activation, recipe.bias_start) if recipe.has_site(number) else Site(resolve("gelu"), 0.0)
+            for number in range(1, 8)
+        )
         self.register_buffer("mean", torch.zeros(3))
         self.register_buffer("std", torch.ones(3))
-        self.whiten = Whitening(other.expansion == 1, recipe.other_bias_start)
-        self.act = other(dim=1, channels=24)
-        self.group1 = Group(24, recipe.width1, activation, other, recipe, convolve)
-        self.group2 = Group(recipe.width1, recipe.width2, activation, other, recipe, convolve)
-        self.group3 = Group(recipe.width2, recipe.width3, activation, other, recipe, convolve)
+        self.whiten = Whitening(stem.activation.expansion == 1, stem.start)
+        self.act = stem.activation(dim=1, channels=24)
+        self.group1 = Group(24, recipe.width1, sites[0], sites[1], recipe, convolve)
+        self.group2 = Group(recipe.width1, recipe.width2, sites[2], sites[3], recipe, convolve)
+        self.group3 = Group(recipe.width2, recipe.width3, sites[4], sites[5], recipe, convolve)
         self.head = Head(recipe.width3, classes, recipe.head_scale)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 

@@ -1,6 +1,7 @@
 """How the vision network is shaped and trained: one typed recipe, and the presets that are values of it."""
 
 import math
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +17,7 @@ class Recipe:
     description: str = ""
     skip: bool = option(False)
     alternate: bool = option(False)
+    sites: int = option(0, 0, 7654321)
     width1: int = option(64, 2, 2048)
     width2: int = option(256, 2, 2048)
     width3: int = option(256, 2, 2048)
@@ -38,6 +40,7 @@ class Recipe:
     jitter: float = option(0.0, compiled=False)
     shrink: float = option(0.0, 0, 0.5)
     shrink_until: float = option(0.6, compiled=False)
+    focus: float = option(0.0, 0, 0.9)
     flip: bool = option(True)
     views: int = option(6, 1, 6)
     images: int | None = None
@@ -49,10 +52,9 @@ class Recipe:
     def widths(self) -> tuple[int, int, int]:
         return self.width1, self.width2, self.width3
 
-    @property
-    def other_bias_start(self) -> float:
-        """`bias_start` goes with the arm's activation, so with `alternate` the GELU sites do without."""
-        return 0.0 if self.alternate else self.bias_start
+    def has_site(self, number: int) -> bool:
+        """Whether the arm's activation goes at that site, counted from 1 after the whitening layer."""
+        return str(number) in str(self.sites or (246 if self.alternate else 1234567))
 
 
 PRESETS = {
@@ -76,7 +78,13 @@ PRESETS = {
 
 
 def check_options(options: Options) -> dict[str, Any]:
+    if "sites" in options and not re.fullmatch("[1-7]{1,7}", str(options["sites"])):
+        raise UsageError(
+            f"Option 'sites' takes digits from 1 to 7, as in sites=246, not {options['sites']!r}."
+        )
     values = checked(Recipe, options)
+    if values.get("sites") and values.get("alternate"):
+        raise UsageError("Option 'alternate' means sites=246. Give one of the two.")
     if values.get("views") in (4, 5):
         raise UsageError("Option 'views' is 1, 2 (with the mirror image), 3 (with two shifts) or 6 (both).")
     return values

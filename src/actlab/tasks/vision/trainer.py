@@ -9,11 +9,12 @@ from torch import Tensor
 
 from actlab.tasks.engine import Arguments
 from actlab.tasks.trainer import Diverged, Trainer
-from actlab.tasks.vision.augment import batches, jitter, resize, sides, views
+from actlab.tasks.vision.augment import jitter, resize, sides, views
 from actlab.tasks.vision.engine import VisionEngine
 from actlab.tasks.vision.network import Norm
 from actlab.tasks.vision.optimiser import schedule
 from actlab.tasks.vision.recipe import Recipe
+from actlab.tasks.vision.sampler import batches
 
 WHITENING_PIXELS = 5000 * 32 * 32
 
@@ -61,13 +62,19 @@ class VisionTrainer(Trainer[VisionEngine, Recipe, Data]):
         network.reset(generator, sample, mean, std.clamp(min=1 / 255))
         whiten_steps = self._steps_in(self.recipe.whiten_epochs)
         rates = schedule(self.recipe, self.steps(), whiten_steps).to(device)
-        drawn = batches(len(data.labels), self.recipe, generator)
+        self._losses = torch.zeros(len(data.labels), device=device)
+        drawn = batches(self._losses, self.recipe, generator)
         for step in range(len(rates)):
             # Saves the largest input gradient. A graph is captured at step 0, and relies on the zero rate.
             network.whiten.bias.requires_grad_(step == 0 or step < whiten_steps)
             indices, moves = next(drawn)
+            self._indices = indices
             pixels = jitter(data.pixels.index_select(0, indices), self.recipe.jitter, generator)
             yield pixels, moves, data.labels[indices], rates[step]
+
+    def heed(self, details: Tensor) -> None:
+        if self.recipe.focus:
+            self._losses[self._indices] = details
 
     def score(self) -> float:
         engine, recipe = self.engine, self.recipe

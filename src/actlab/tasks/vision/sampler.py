@@ -1,0 +1,56 @@
+"""Which images each step trains on, and how they are moved."""
+
+from collections.abc import Iterator
+from itertools import count
+
+import torch
+from torch import Tensor
+
+from actlab.errors import UsageError
+from actlab.tasks.vision.recipe import Recipe
+
+WHOLE_PASSES = 3
+"""Passes over every image before `focus` begins, so that each has a loss worth ranking."""
+HARD, EASY = 0.25, 0.7
+"""The shares of the ranking, hardest first, where images begin to be left out, and are left out most."""
+
+
+def batches(losses: Tensor, recipe: Recipe, generator: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
+    """Endless (indices, moves). Each image is mirrored at random once, then turned over at each use.
+
+    `losses` has an entry for each image. For `focus`, the caller keeps each one's latest loss there.
+    """
+    images, device = len(losses), generator.device
+    if recipe.batch > images:
+        raise UsageError(
+            f"batch={recipe.batch} is more than the {images:,} images left to train on. Lower it."
+        )
+    mirrored = torch.randint(2, (images, 1), generator=generator, device=device)
+    focused = _focused(losses, recipe, generator)
+    for number in count():
+        chosen = next(focused) if recipe.focus and number >= WHOLE_PASSES else None
+        order = torch.randperm(images if chosen is None else len(chosen), generator=generator, device=device)
+        order = order if chosen is None else chosen[order]
+        shifts = torch.randint(
+            -recipe.shift, recipe.shift + 1, (len(order), 2), generator=generator, device=device
+        )
+        moves = torch.cat([shifts, mirrored[order] * recipe.flip], dim=1)
+        mirrored[order] ^= 1
+        for start in range(0, len(order) - recipe.batch + 1, recipe.batch):
+            yield order[start : start + recipe.batch], moves[start : start + recipe.batch]
+
+
+def _focused(losses: Tensor, recipe: Recipe, generator: torch.Generator) -> Iterator[Tensor]:
+    """The images of each pass. Each earns credit by its rank, and those with the most spend one.
+
+    So none is left out for long, and the count is known without waiting for the device.
+    """
+    shares = 1 - recipe.focus * ((torch.linspace(0, 1, len(losses)) - HARD) / (EASY - HARD)).clamp(0, 1)
+    taken = max(1, int(shares.sum()) // recipe.batch) * recipe.batch
+    shares = (shares * (taken / shares.sum())).to(losses.device)
+    credit = torch.rand(len(losses), generator=generator, device=losses.device)
+    while True:
+        credit[losses.argsort(descending=True, stable=True)] += shares
+        chosen = credit.argsort(descending=True, stable=True)[:taken]
+        credit[chosen] -= 1
+        yield chosen
