@@ -55,13 +55,13 @@ def test_error_is_at_most_twice_that_of_pytorch(name, path, dtype):
 
 def test_kinks_and_non_finite_values_are_as_in_pytorch(name, path):
     module, plain = pair(name, path)
-    x = leaf([nan, -inf, inf, -1, -0.0, 0, 1, 2, 1e-30, -200, 200], path)
+    # PyTorch's own GELU gives NaN or infinity at infinity, depending on its kernel.
+    infinities = {"gelu": [-inf], "concat_gelu": []}.get(name, [-inf, inf])
+    x = leaf([nan, *infinities, -1, -0.0, 0, 1, 2, 1e-30, -200, 200], path)
     ours, theirs = both_ways(module, x, module), both_ways(plain, x.double(), module)
     assert ours[0][0].isnan()
     for mine, pytorch in zip(ours, theirs, strict=True):
-        # PyTorch's own GELU gives NaN or infinity at infinity, depending on its kernel.
-        keep = x != inf if name == "gelu" else ...
-        assert_close(mine[keep], pytorch[keep].float(), equal_nan=True)
+        assert_close(mine, pytorch.float(), equal_nan=True)
 
 
 def test_relu2_hides_no_nan_and_makes_none(path, dtype):

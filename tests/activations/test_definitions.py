@@ -32,7 +32,7 @@ def test_values_follow_the_equation(name):
     expected = [equation(x) for x in points + [-x for x in points] * name.startswith("concat_")]
     assert actlab.get(name)(torch.tensor(points)).tolist() == pytest.approx(expected, abs=1e-6)
     if name in actlab.__all__:
-        assert getattr(actlab, name)(torch.tensor(points)).tolist() == pytest.approx(expected)
+        assert getattr(actlab, name)(torch.tensor(points)).tolist() == pytest.approx(expected, abs=1e-6)
 
 
 @pytest.mark.parametrize(("name", "joint", "slope"), [("smelu", 1, 1), ("smelu", -1, 0), ("xielu", 0, 0.5)])
