@@ -52,6 +52,7 @@ def test_any_text_is_an_arm_or_a_short_error(text):
         ([":skip"], "names no activation"),
         (["gelu:lr="], "cannot read"),
         (["gelu:skip:alternate"], "cannot read"),
+        (["relu2:sites=2,4,6"], "Write sites=246"),
         (["gelu:lr=nan"], "finite"),
         (["gelu:lr=1,lr=2"], "twice"),
         (["gelu:skip,alternate", "gelu:alternate,skip"], "the same"),

@@ -131,6 +131,7 @@ def test_a_saved_model_prefers_what_it_was_trained_on(task, tmp_path):
     ("arm", "settings", "message"),
     [
         ("relu2:skip", {}, "already has skip"),
+        ("relu2:sites=25", {}, "'sites' is for images"),
         ("relu2:gatd", {}, "Did you mean 'gated'"),
         ("relu2:width=100", {}, "multiple of 32"),
         ("relu2", {"image_size": 64}, "no setting 'image_size'"),

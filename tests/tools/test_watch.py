@@ -90,6 +90,14 @@ def test_overflow_in_half_precision_is_cured_by_a_wider_type():
     assert cured(train(build()))
 
 
+def test_a_leap_to_overflow_in_half_precision_is_blamed_on_the_rate():
+    def run(rate):
+        return train(mlp(), dtype=torch.float16, before=at(30, rate_becomes(rate)))
+
+    assert REMEDIES["fp16"] in check(run(1e8), "overflow", 31, "b0.act", "rate").remedy
+    assert cured(run(0.1))
+
+
 def test_bad_data_is_blamed_on_the_input_and_cured_by_filling_it():
     spoil = at(20, lambda x, _: x[0].fill_(torch.nan))
     check(train(mlp(), before=spoil), "overflow", 20, "input", "data")

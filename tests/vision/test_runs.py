@@ -78,6 +78,7 @@ def test_a_constant_guess_is_divergence_but_a_right_one_on_lopsided_data_is_not(
         ({"skip": "maybe"}, "is a switch"),
         ({"views": 5}, "1, 2"),
         ({"sites": 28}, "from 1 to 7"),
+        ({"sites": 22}, "different digits"),
         ({"sites": 0}, "from 1 to 7"),
         ({"sites": True}, "from 1 to 7"),
         ({"sites": 35, "alternate": True}, "one of the two"),
@@ -93,6 +94,8 @@ def test_an_arm_that_does_not_fit_is_refused(digits):
         digits.configure(resolve("concat_relu2"), {"width1": 15})
     with pytest.raises(UsageError, match="1,400 training images"):
         digits.configure(resolve("gelu"), {"batch": 5000})
+    with pytest.raises(UsageError, match="focus begins after 3 epochs"):
+        digits.configure(resolve("gelu"), {"focus": 0.5})
     with pytest.raises(UsageError, match="while shrink is 0"):
         digits.configure(resolve("gelu"), {"shrink_until": 0.5})
 

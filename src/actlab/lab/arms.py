@@ -35,6 +35,8 @@ def split_arm(text: str) -> tuple[str, str, dict[str, Option]]:
     written = []
     for item in match["options"].split(","):
         key, equals, value = (part.strip() for part in item.partition("="))
+        if key.isdigit() and options:
+            raise UsageError(f"Arm {text!r}: a comma starts a new option. Write sites=246, or lr=0.5.")
         if not key.isidentifier() or (equals and not value):
             problem = f"cannot read the option {item.strip()!r}" if item.strip() else "an option is empty"
             raise UsageError(f"Arm {text!r}: {problem}. {_EXAMPLE}")

@@ -98,7 +98,10 @@ class Examination:
             remedies = ["every", *remedies]
         if self.names[column] in self.halves:
             evidence += " in float16"
-            remedies = remedies if remedies == ["squares"] else ["fp16", *remedies]
+            if row and self.scale[row - 1, column] < LARGE:  # A leap from so low would go on in a wider type.
+                remedies = [*remedies, "fp16"]
+            elif remedies != ["squares"]:
+                remedies = ["fp16", *remedies]
         return self._at("overflow", row, column, evidence, *remedies)
 
     def _dead(self) -> Diagnosis | None:

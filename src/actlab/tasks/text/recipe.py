@@ -5,7 +5,8 @@ from typing import Any
 
 from actlab.errors import UsageError
 from actlab.tasks.base import Options
-from actlab.tasks.options import checked, option
+from actlab.tasks.options import checked, option, options_of
+from actlab.tasks.vision.recipe import Recipe as VisionRecipe
 
 HEAD_WIDTH = 32
 MOST_PASSES = 4
@@ -53,6 +54,10 @@ PRESETS = {
 def check_options(options: Options) -> dict[str, Any]:
     if "skip" in options:
         raise UsageError("A transformer already has skip connections. Leave 'skip' out for the text task.")
+    if misplaced := sorted(options.keys() & options_of(VisionRecipe).keys() - options_of(Recipe).keys()):
+        raise UsageError(
+            f"Option {misplaced[0]!r} is for images. The text task has {', '.join(options_of(Recipe))}."
+        )
     values = checked(Recipe, options)
     if values.get("width", 0) % HEAD_WIDTH:
         raise UsageError(

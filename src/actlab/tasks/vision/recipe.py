@@ -9,6 +9,9 @@ from actlab.errors import UsageError
 from actlab.tasks.base import Options
 from actlab.tasks.options import checked, option
 
+WHOLE_PASSES = 3
+"""Passes over every image before `focus` begins, so that each has a loss worth ranking."""
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -78,9 +81,9 @@ PRESETS = {
 
 
 def check_options(options: Options) -> dict[str, Any]:
-    if "sites" in options and not re.fullmatch("[1-7]{1,7}", str(options["sites"])):
+    if "sites" in options and not re.fullmatch(r"(?!.*(.).*\1)[1-7]+", str(options["sites"])):
         raise UsageError(
-            f"Option 'sites' takes digits from 1 to 7, as in sites=246, not {options['sites']!r}."
+            f"Option 'sites' takes different digits from 1 to 7, like 246, not {options['sites']!r}."
         )
     values = checked(Recipe, options)
     if values.get("sites") and values.get("alternate"):

@@ -7,10 +7,8 @@ import torch
 from torch import Tensor
 
 from actlab.errors import UsageError
-from actlab.tasks.vision.recipe import Recipe
+from actlab.tasks.vision.recipe import WHOLE_PASSES, Recipe
 
-WHOLE_PASSES = 3
-"""Passes over every image before `focus` begins, so that each has a loss worth ranking."""
 HARD, EASY = 0.25, 0.7
 """The shares of the ranking, hardest first, where images begin to be left out, and are left out most."""
 

@@ -16,7 +16,7 @@ from actlab.tasks.builtin import BuiltinTask
 from actlab.tasks.devices import has_bf16
 from actlab.tasks.vision.data import DATASETS, load_images, split
 from actlab.tasks.vision.engine import VisionEngine
-from actlab.tasks.vision.recipe import PRESETS, Recipe, check_options, fit
+from actlab.tasks.vision.recipe import PRESETS, WHOLE_PASSES, Recipe, check_options, fit
 from actlab.tasks.vision.trainer import Data, VisionTrainer
 
 CIFAR10_STATISTICS = (0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616)
@@ -78,6 +78,10 @@ class VisionTask(BuiltinTask):
         if "shrink_until" in options and not recipe.shrink:
             raise UsageError(
                 "shrink_until does nothing while shrink is 0. Add an option such as shrink=0.25."
+            )
+        if options.get("focus") and recipe.epochs <= WHOLE_PASSES:
+            raise UsageError(
+                f"focus begins after {WHOLE_PASSES} epochs, and this arm has {recipe.epochs:g}. Raise epochs."
             )
         if any(width % activation.expansion for width in recipe.widths):
             raise UsageError(f"{activation.name} halves the layer before it, so widths must be even.")
