@@ -73,9 +73,9 @@ PRESETS = {
     ),
     "reference": Recipe("the published recipe, 94% on CIFAR-10: the default on an NVIDIA GPU"),
     "fast": Recipe(
-        "our quickest recipe to about 94% on CIFAR-10: smaller batches, and smaller images early",
-        norm_momentum=0.15, head_scale=1.4, batch=750, epochs=8.4, whiten_epochs=0.2, lr=0.16, bias_lr=0.025,
-        smoothing=0.25, jitter=0.2, shrink=0.25,
+        "our quickest recipe to 94% on CIFAR-10: smaller batches, smaller images early and harder ones late",
+        norm_momentum=0.15, head_scale=1.4, batch=600, epochs=8.7, whiten_epochs=0.2, lr=0.135, bias_lr=0.025,
+        jitter=0.2, shrink=0.25, shrink_until=0.5, focus=0.7,
     ),
 }  # fmt: skip
 
