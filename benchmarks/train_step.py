@@ -1,7 +1,7 @@
 """The speed of a training step, on actlab's path and on plain PyTorch.
 
 Usage: python benchmarks/train_step.py [--task vision] [--preset NAME] [--steps 9] [--device cpu] [--profile]
-       [ARM ...]
+       [--no-bf16] [ARM ...]
 
 The baseline is the plain network with the first arm's activation: fp32 on a CPU, half precision on a GPU, and
 channels-last for images. It is timed as PyTorch comes, then "tuned": with the settings of actlab's runs,
@@ -81,7 +81,10 @@ def main():
     parser.add_argument("--steps", type=int, default=9)
     parser.add_argument("--device")
     parser.add_argument("--profile", action="store_true", help="also profile a step of the last arm")
+    parser.add_argument("--no-bf16", action="store_true", help="take the path of a processor without bf16")
     args = parser.parse_args()
+    if args.no_bf16:
+        torch.cpu._is_avx512_bf16_supported = lambda: False
     device, arms, (make, unit) = pick_device(args.device), parse_arms(args.arms), TASKS[args.task]
     torch.manual_seed(0)
     unfused = replace(arms[0].activation, fuse_from=sys.maxsize)
