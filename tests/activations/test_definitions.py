@@ -32,7 +32,8 @@ def test_values_follow_the_equation(name):
     expected = [equation(x) for x in points + [-x for x in points] * name.startswith("concat_")]
     assert actlab.get(name)(torch.tensor(points)).tolist() == pytest.approx(expected, abs=1e-6)
     if name in actlab.__all__:
-        assert getattr(actlab, name)(torch.tensor(points)).tolist() == pytest.approx(expected, abs=1e-6)
+        slack = {"abs": 1e-6} if name == "concat_gelu" else {}  # GELU's tail cancels in fp32.
+        assert getattr(actlab, name)(torch.tensor(points)).tolist() == pytest.approx(expected, **slack)
 
 
 @pytest.mark.parametrize(("name", "joint", "slope"), [("smelu", 1, 1), ("smelu", -1, 0), ("xielu", 0, 0.5)])

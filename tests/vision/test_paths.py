@@ -137,7 +137,7 @@ def test_a_faulty_graph_falls_back_and_says_so_once(capture, recipe, start, monk
     ("name", "options"),
     [
         ("gelu", {}),
-        ("gelu", {"shrink": 0.25, "focus": 0.6}),
+        ("gelu", {"shrink": 0.25, "focus": 0.6, "epochs": 4}),
         ("concat_relu2", {"skip": True, "alternate": True}),
     ],
 )
