@@ -1,7 +1,7 @@
 """Which images each step trains on, and how they are moved."""
 
 from collections.abc import Iterator
-from itertools import count
+from itertools import chain, repeat
 
 import torch
 from torch import Tensor
@@ -24,11 +24,10 @@ def batches(losses: Tensor, recipe: Recipe, generator: torch.Generator) -> Itera
             f"batch={recipe.batch} is more than the {images:,} images left to train on. Lower it."
         )
     mirrored = torch.randint(2, (images, 1), generator=generator, device=device)
-    focused = _focused(losses, recipe, generator)
-    for number in count():
-        chosen = next(focused) if recipe.focus and number >= WHOLE_PASSES else None
-        order = torch.randperm(images if chosen is None else len(chosen), generator=generator, device=device)
-        order = order if chosen is None else chosen[order]
+    whole = torch.arange(images, device=device)
+    later = _focused(losses, recipe, generator) if recipe.focus else repeat(whole)
+    for chosen in chain(repeat(whole, WHOLE_PASSES), later):
+        order = chosen[torch.randperm(len(chosen), generator=generator, device=device)]
         shifts = torch.randint(
             -recipe.shift, recipe.shift + 1, (len(order), 2), generator=generator, device=device
         )
