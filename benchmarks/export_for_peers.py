@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from actlab.tasks.vision.data import load_images, split
+from actlab.data.images import load_images, split
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)

@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from actlab.tasks.vision.data import load_images
+from actlab.data.images import load_images
 
 TRAIN = [f"data_batch_{number}" for number in range(1, 6)]
 PARTS = {"train": TRAIN, "test": ["test_batch"]}

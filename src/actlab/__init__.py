@@ -29,13 +29,13 @@ if TYPE_CHECKING:
     from actlab.errors import UsageError as UsageError
     from actlab.lab.comparison import compare as compare
     from actlab.lab.published import reproduce as reproduce
+    from actlab.models.sparsity import sparsity as sparsity
+    from actlab.models.swap import swap as swap
+    from actlab.models.swap_result import SwapWarning as SwapWarning
+    from actlab.models.watch import watch as watch
     from actlab.results import Result as Result
     from actlab.results import judge as judge
     from actlab.tasks.saved import load as load
-    from actlab.tools.sparsity import sparsity as sparsity
-    from actlab.tools.swap import swap as swap
-    from actlab.tools.swap_result import SwapWarning as SwapWarning
-    from actlab.tools.watch import watch as watch
 
 # Exports load on first use, so that `import actlab` and `actlab --help` do not wait for torch.
 _EXPORTS = {
@@ -60,10 +60,10 @@ _EXPORTS = {
     "sign_square": "activations",
     "smelu": "activations",
     "UsageError": "errors",
-    "swap": "tools.swap",
-    "watch": "tools.watch",
-    "sparsity": "tools.sparsity",
-    "SwapWarning": "tools.swap_result",
+    "swap": "models.swap",
+    "watch": "models.watch",
+    "sparsity": "models.sparsity",
+    "SwapWarning": "models.swap_result",
     "compare": "lab.comparison",
     "reproduce": "lab.published",
     "load": "tasks.saved",

@@ -7,8 +7,9 @@ from typer.testing import CliRunner
 
 import actlab
 from actlab.cli.bench import bench as command
-from actlab.tools import bench, bench_peers
-from actlab.tools.bench_result import Benchmark, Row
+from actlab.tools.bench import peers as bench_peers
+from actlab.tools.bench import timing as bench
+from actlab.tools.bench.result import Benchmark, Row
 
 
 @pytest.fixture

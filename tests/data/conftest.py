@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from actlab.tasks.vision.data import download
+from actlab.data.images import download
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from actlab import UsageError
-from actlab.tasks.vision.data import known, load_images, pickles
+from actlab.data.images import known, load_images, pickles
 
 BATCHES = {
     "cifar10": [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"],

@@ -17,8 +17,8 @@ import pytest
 from PIL import Image
 
 from actlab import UsageError
-from actlab.tasks.vision.data import download, load_images
-from actlab.tasks.vision.data.download import sources as real_sources
+from actlab.data.images import download, load_images
+from actlab.data.images.download import sources as real_sources
 
 TRAIN, TEST, ARCHIVE = "train-00000-of-00001.parquet", "test-00000-of-00001.parquet", "cifar-10-binary.tar.gz"
 

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from actlab import UsageError
-from actlab.tasks.vision.data import limits, load_images, pixels, read_image
+from actlab.data.images import limits, load_images, pixels, read_image
 
 
 def test_images_keep_their_class(fill, contents):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from actlab import UsageError
-from actlab.tasks.vision.data import arrays, load_images
+from actlab.data.images import arrays, load_images
 
 Y = np.arange(6) % 3
 

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from actlab import UsageError
-from actlab.tasks.vision.data import limits, load_images
+from actlab.data.images import limits, load_images
 
 
 def png(image):

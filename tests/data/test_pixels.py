@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from actlab.tasks.vision.data import read_image
+from actlab.data.images import read_image
 
 
 def encoded(image, kind="PNG", **options):

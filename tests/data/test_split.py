@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from actlab import UsageError
-from actlab.tasks.vision.data import Images, ImageSet, load_images, split
-from actlab.tasks.vision.data.order import in_canonical_order
+from actlab.data.images import Images, ImageSet, load_images, split
+from actlab.data.images.order import in_canonical_order
 
 
 def numbered(sizes, test=None):
@@ -86,7 +86,7 @@ def test_the_digits_never_change():
 
 def test_the_digits_need_no_heavy_import():
     code = (
-        "import sys; from actlab.tasks.vision.data import load_images; load_images('digits');"
+        "import sys; from actlab.data.images import load_images; load_images('digits');"
         "print(*{'torch', 'sklearn', 'pyarrow', 'pooch'} & set(sys.modules))"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout.strip() == b""

@@ -30,8 +30,8 @@ def bench(
     as_json: Annotated[bool, Option("--json", help="Print one JSON object in place of the table.")] = False,
 ) -> None:
     """Time the activations on this machine, beside the plain expression, torch.compile and Liger."""
-    from actlab.tools.bench import bench as run
-    from actlab.tools.bench_result import plot_path
+    from actlab.tools.bench.result import plot_path
+    from actlab.tools.bench.timing import bench as run
 
     shapes = [_parse_shape(text) for text in shape or ()]
     plot = plot_path(plot) if plot else None

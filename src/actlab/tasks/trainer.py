@@ -6,25 +6,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from actlab.activations import compile_seconds, wait_for_kernels
+from actlab.models.watch import watch
 from actlab.tasks import graphed
 from actlab.tasks.base import Outcome, Trial
 from actlab.tasks.devices import has_triton, synchronize
 from actlab.tasks.engine import Arguments, Engine
 from actlab.tasks.memory import reusing_memory
-from actlab.tools.watch import watch
 
 DEAD_STEPS = 5
 """A run has collapsed once every example gets the same logits for this many steps in a row."""
-
-E = TypeVar("E", bound=Engine)
-R = TypeVar("R")
-D = TypeVar("D")
 
 
 class Diverged(Exception):
@@ -47,7 +43,7 @@ def tuned_for(device: str) -> Iterator[None]:
 
 
 @dataclass
-class Trainer(ABC, Generic[E, R, D]):
+class Trainer[E: Engine, R, D](ABC):
     """One run, from fresh weights to a score."""
 
     engine: E

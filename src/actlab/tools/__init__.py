@@ -1,1 +1,1 @@
-"""Tools that work on any `nn.Module`."""
+"""Tools that measure actlab itself."""

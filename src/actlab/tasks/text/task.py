@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from actlab.activations import Activation
+from actlab.data.text import DATASETS, load_text
 from actlab.tasks.base import Options, Trial
 from actlab.tasks.builtin import BuiltinTask
 from actlab.tasks.devices import has_bf16
-from actlab.tasks.text.data import DATASETS, load_text
 from actlab.tasks.text.engine import TextEngine
 from actlab.tasks.text.recipe import PRESETS, Recipe, check_options, fit
 from actlab.tasks.text.trainer import Data, TextTrainer

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from actlab.models.sparsity import sparsity
 from actlab.tasks.engine import Arguments
 from actlab.tasks.text.engine import TextEngine, schedule
 from actlab.tasks.text.recipe import Recipe
 from actlab.tasks.trainer import Diverged, Trainer
-from actlab.tools.sparsity import sparsity
 
 CETT = 0.2
 

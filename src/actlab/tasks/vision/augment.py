@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from actlab.tasks.vision.data.limits import SIZES
+from actlab.data.images.limits import SIZES
 from actlab.tasks.vision.recipe import Recipe
 
 

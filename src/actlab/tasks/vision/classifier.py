@@ -10,8 +10,8 @@ from PIL import Image, ImageOps
 from torch import Tensor, nn
 
 from actlab.activations import Activation
+from actlab.data.images.pixels import read_image, to_pixels
 from actlab.errors import UsageError, missing_path
-from actlab.tasks.vision.data.pixels import read_image, to_pixels
 from actlab.tasks.vision.network import Network
 from actlab.tasks.vision.recipe import Recipe
 

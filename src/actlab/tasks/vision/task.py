@@ -10,11 +10,11 @@ import numpy as np
 import torch
 
 from actlab.activations import Activation
+from actlab.data.images import DATASETS, load_images, split
 from actlab.errors import UsageError
 from actlab.tasks.base import Options, Trial
 from actlab.tasks.builtin import BuiltinTask
 from actlab.tasks.devices import has_bf16
-from actlab.tasks.vision.data import DATASETS, load_images, split
 from actlab.tasks.vision.engine import VisionEngine
 from actlab.tasks.vision.recipe import PRESETS, WHOLE_PASSES, Recipe, check_options, fit
 from actlab.tasks.vision.trainer import Data, VisionTrainer

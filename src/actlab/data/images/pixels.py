@@ -1,0 +1,147 @@
+"""From image files, in any mode and size, to upright square RGB pixels."""
+
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from io import BytesIO, FileIO
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, UnidentifiedImageError
+from tqdm import tqdm
+
+from actlab.data.images.parts import counted
+from actlab.errors import UsageError
+
+SUFFIXES = {
+    "JPEG": (".jpg", ".jpeg", ".jpe", ".jfif", ".mpo"),
+    "PNG": (".png",),
+    "WEBP": (".webp",),
+    "BMP": (".bmp",),
+    "GIF": (".gif",),
+    "TIFF": (".tif", ".tiff"),
+    "PPM": (".ppm", ".pgm", ".pbm", ".pnm"),
+    "JPEG2000": (".jp2",),
+    "AVIF": (".avif",),
+}
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_FILES_AT_ONCE = 256
+# Below this, a file's time goes to Python rather than to the decoder, and threads only fight for the GIL.
+_THREADED_FILE_BYTES = 8192
+
+
+def read_image(file: str | Path | bytes, size: int) -> NDArray[np.uint8]:
+    """One image file, or its bytes, as (size, size, 3) pixels: the same as a data set would hold."""
+    with Image.open(BytesIO(file) if isinstance(file, bytes) else file, formats=_formats()) as image:
+        # A JPEG can skip detail as it decodes. Twice the size leaves the resampling enough to work on.
+        image.draft(None, (2 * size, 2 * size))
+        image.load()
+        turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        return to_pixels(image if turn is None else image.transpose(turn), size)
+
+
+def to_pixels(image: Image.Image, size: int) -> NDArray[np.uint8]:
+    """The whole image, squeezed into a square: a crop could cut off what the label is about."""
+    if image.mode.startswith(("I", "F")):
+        image = _eight_bit(image)
+    if image.has_transparency_data:
+        image = _opaque(image.convert("RGBA"))
+    if image.mode not in ("RGB", "L"):
+        image = image.convert("RGB")
+    if image.size != (size, size):
+        image = image.resize((size, size), Image.Resampling.BILINEAR)
+    if image.mode != "RGB":
+        image = image.convert("RGB")
+    return np.frombuffer(image.tobytes(), np.uint8).reshape(size, size, 3)
+
+
+def read_images(files: Iterable[tuple[str, str | bytes]], count: int, size: int) -> NDArray[np.uint8]:
+    """Decodes `count` pairs of a name and a path or bytes. One error names the files that are damaged."""
+    pixels = np.empty((count, size, size, 3), np.uint8)
+    faults: list[str] = []
+
+    def read(job: tuple[int, tuple[str, str | bytes]]) -> None:
+        row, (name, file) = job
+        try:
+            if isinstance(file, str):
+                # One read of the whole file is quicker than Pillow's many small ones.
+                with FileIO(file) as stream:
+                    file = stream.readall()
+            pixels[row] = read_image(file, size)
+        except UnidentifiedImageError:
+            faults.append(f"{name!r}: not an image in a known format")
+        except Exception as error:  # Pillow's decoders raise many kinds on damaged input.
+            faults.append(f"{name!r}: {error}")
+
+    jobs = enumerate(files)
+    progress = tqdm(total=count, desc="Reading images", unit=" images", delay=2, mininterval=1, leave=False)
+    with progress, ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
+        while batch := list(islice(jobs, _FILES_AT_ONCE)):
+            large = any(_length(file) > _THREADED_FILE_BYTES for _, (_, file) in batch[::32])
+            list(pool.map(read, batch) if large else map(read, batch))
+            progress.update(len(batch))
+    if faults:
+        shown = "".join(f"\n  {fault}" for fault in sorted(faults)[:10])
+        more = f"\n  and {len(faults) - 10:,} more" if len(faults) > 10 else ""
+        raise UsageError(f"Cannot read {counted(len(faults), 'image')}. Replace or remove:{shown}{more}")
+    return pixels
+
+
+def resized(images: NDArray[np.uint8], size: int) -> NDArray[np.uint8]:
+    """(count, height, width, 1 to 4 channels), in any memory order, as a new array of square RGB images."""
+    count, height, width, channels = images.shape
+    pixels = np.empty((count, size, size, 3), np.uint8)
+    if (height, width) != (size, size) or channels in (2, 4):
+        for row, image in enumerate(images):
+            pixels[row] = to_pixels(Image.fromarray(image[..., 0] if channels == 1 else image), size)
+    elif images.flags.c_contiguous and channels == 3:
+        pixels[:] = images
+    else:
+        # Several times quicker than one transposing copy, whose inner loop would be three bytes long.
+        for channel in range(3):
+            pixels[..., channel] = images[..., channel % channels]
+    return pixels
+
+
+@cache
+def _formats() -> tuple[str, ...]:
+    """Formats are told by content, among these alone: Pillow would hand PostScript to Ghostscript."""
+    Image.init()
+    return tuple(name for name in SUFFIXES if name in Image.OPEN)
+
+
+def _length(file: str | bytes) -> int:
+    try:
+        return len(file) if isinstance(file, bytes) else Path(file).stat().st_size
+    except OSError:
+        return 0  # Decoding will name it.
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    """Deep grey, scaled down. Pillow's own conversion would clip it at 255."""
+    values = np.asarray(image)
+    most = 1 if image.mode == "F" else 65535
+    if not 0 <= values.min() <= values.max() <= most:
+        raise ValueError(f"its values leave the range 0 to {most}; save it with 8 or 16 bits")
+    return Image.fromarray((np.rint(values * 255) if image.mode == "F" else values >> 8).astype(np.uint8))
+
+
+def _opaque(image: Image.Image) -> Image.Image:
+    """On white, as a viewer shows it; on black if white would swallow the whole picture."""
+    for colour in ("white", "black"):
+        flat = Image.new("RGB", image.size, colour)
+        flat.paste(image, mask=image)
+        if flat.getextrema() != ((255, 255),) * 3 or not image.getbbox():
+            break
+    return flat

@@ -1,0 +1,1 @@
+"""What works on any `nn.Module`: swap, watch and sparsity."""
