@@ -67,7 +67,7 @@ class Trainer[E: Engine, R, D](ABC):
         """Resets the network, and gives a step's arguments in each shape that they take, the test's last."""
         return [next(self.start())]
 
-    def heed(self, details: Tensor) -> None:
+    def heed(self, details: Tensor) -> None:  # noqa: B027
         """Takes the latest step's loss for each example, if the engine is `detailed`."""
 
     @abstractmethod
