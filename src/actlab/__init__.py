@@ -30,8 +30,8 @@ if TYPE_CHECKING:
     from actlab.lab.comparison import compare as compare
     from actlab.lab.published import reproduce as reproduce
     from actlab.models.sparsity import sparsity as sparsity
+    from actlab.models.swap import SwapWarning as SwapWarning
     from actlab.models.swap import swap as swap
-    from actlab.models.swap_result import SwapWarning as SwapWarning
     from actlab.models.watch import watch as watch
     from actlab.results import Result as Result
     from actlab.results import judge as judge
@@ -63,7 +63,7 @@ _EXPORTS = {
     "swap": "models.swap",
     "watch": "models.watch",
     "sparsity": "models.sparsity",
-    "SwapWarning": "models.swap_result",
+    "SwapWarning": "models.swap",
     "compare": "lab.comparison",
     "reproduce": "lab.published",
     "load": "tasks.saved",

@@ -11,8 +11,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import actlab
-from actlab.models import history
-from actlab.models.diagnosis import REMEDIES
+from actlab.models.watch import history
+from actlab.models.watch.diagnosis import REMEDIES
 
 pytestmark = pytest.mark.filterwarnings("ignore::actlab.SwapWarning")
 

@@ -9,9 +9,9 @@ from typing import Any
 from torch import nn
 
 from actlab.activations.dispatch import ObservingMode
-from actlab.models.behaviour import MIXING
-from actlab.models.code import mentions
-from actlab.models.sites import Site, Survey, call_name
+from actlab.models.inspect.bytecode import mentions
+from actlab.models.inspect.curves import MIXING
+from actlab.models.inspect.sites import Site, Survey, call_name
 
 Listener = Callable[[list[str], Any], None]
 """Takes the names of the sites that hold an activation (several, if they share it) and its output."""

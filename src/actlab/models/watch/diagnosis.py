@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from actlab.models.dead import MOSTLY_DEAD
-from actlab.models.history import DEAD, FLAT, GRADIENT, INPUT, MISSING, OUTPUT, SCALE, History
+from actlab.models.watch.dead import MOSTLY_DEAD
+from actlab.models.watch.history import DEAD, FLAT, GRADIENT, INPUT, MISSING, OUTPUT, SCALE, History
 
 LARGE = 1e3
 ENORMOUS = 1e8

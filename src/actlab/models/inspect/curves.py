@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from actlab.activations import Activation, ActivationModule
-from actlab.models.state import drop_hooks, rehearsal
+from actlab.models.inspect.state import drop_hooks, rehearsal
 
 HIDDEN = "hidden"
 GATE = "it saturates, like a gate or a pooler's tanh"

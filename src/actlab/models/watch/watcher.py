@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
+import actlab.models.watch.taps as taps
 from actlab import activations
 from actlab.errors import UsageError
-from actlab.models import taps
-from actlab.models.behaviour import HIDDEN, MIXING, is_square
-from actlab.models.dead import DeadUnits
-from actlab.models.diagnosis import Diagnosis, Examination
-from actlab.models.history import DEAD, GRADIENT, INPUT, MISSING, MOST_ROWS, OUTPUT, SCALE, History
-from actlab.models.sites import nth_call, some, survey
-from actlab.models.state import check_model, is_compiled
+from actlab.models.inspect.curves import HIDDEN, MIXING, is_square
+from actlab.models.inspect.sites import nth_call, some, survey
+from actlab.models.inspect.state import check_model, is_compiled
+from actlab.models.watch.dead import DeadUnits
+from actlab.models.watch.diagnosis import Diagnosis, Examination
+from actlab.models.watch.history import DEAD, GRADIENT, INPUT, MISSING, MOST_ROWS, OUTPUT, SCALE, History
 
 _FLUSH_EVERY = 64
 _COUNT_UNITS_EVERY = 10

@@ -13,8 +13,8 @@ from torch import nn
 
 from actlab.activations import ActivationModule
 from actlab.errors import UsageError
-from actlab.models.behaviour import HIDDEN, definition, role
-from actlab.models.code import ACTIVATION_NAME, mentions
+from actlab.models.inspect.bytecode import ACTIVATION_NAME, mentions
+from actlab.models.inspect.curves import HIDDEN, definition, role
 
 # Only a function whose name, or whose attribute's name, looks like this is ever called to see what it is.
 _LOOKS_LIKE_ONE = re.compile(

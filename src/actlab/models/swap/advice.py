@@ -4,9 +4,9 @@ from itertools import pairwise
 
 from torch import nn
 
-from actlab.models.behaviour import is_square
-from actlab.models.resize import is_weighted
-from actlab.models.sites import Site, some, survey
+from actlab.models.inspect.curves import is_square
+from actlab.models.inspect.sites import Site, some, survey
+from actlab.models.swap.resize import is_weighted
 
 
 def stacked_squares(model: nn.Module, calls: dict[str, int]) -> str | None:

@@ -8,8 +8,8 @@ from typing import cast
 import torch
 from torch import nn
 
-from actlab.models.flow import Step, calls_by_site
-from actlab.models.sites import Site
+from actlab.models.inspect.flow import Step, calls_by_site
+from actlab.models.inspect.sites import Site
 
 _CONVOLUTIONS = nn.modules.conv._ConvNd
 _STOCK_NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)

@@ -14,9 +14,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from actlab.activations.dispatch import ObservingMode
 from actlab.errors import UsageError
-from actlab.models.code import mentions
-from actlab.models.sites import Site
-from actlab.models.state import drop_hooks, rehearsal, run
+from actlab.models.inspect.bytecode import mentions
+from actlab.models.inspect.sites import Site
+from actlab.models.inspect.state import drop_hooks, rehearsal, run
 
 _BLIND_TO_WIDTH = {"dtype", "device", "ndim", "dim", "is_cuda", "is_nested"}
 

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from actlab.models.behaviour import HIDDEN, curve, role, same_curve
-from actlab.models.sites import Site, survey
+from actlab.models.inspect.curves import HIDDEN, curve, role, same_curve
+from actlab.models.inspect.sites import Site, survey
 
 _MOST_EDITS_TRIED = 16
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from actlab.models.history import silent
-from actlab.models.resize import is_weighted, unit_dim, width_of
+from actlab.models.swap.resize import is_weighted, unit_dim, width_of
+from actlab.models.watch.history import silent
 
 MOSTLY_DEAD = 0.9
 _SAMPLES = 64

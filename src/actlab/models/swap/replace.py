@@ -5,12 +5,16 @@ from typing import Any
 
 from torch import nn
 
+import actlab.models.swap.advice as advice
+import actlab.models.swap.huggingface as huggingface
 from actlab.activations import Activation, ActivationModule, resolve
 from actlab.errors import UsageError
-from actlab.models import advice, flow, huggingface
-from actlab.models.behaviour import HIDDEN, curve, same_curve
-from actlab.models.code import mentions
-from actlab.models.resize import (
+from actlab.models.inspect import flow
+from actlab.models.inspect.bytecode import mentions
+from actlab.models.inspect.curves import HIDDEN, curve, same_curve
+from actlab.models.inspect.sites import Patterns, Site, Survey, label, listed, matching, some, survey
+from actlab.models.inspect.state import check_model, checkpoint
+from actlab.models.swap.resize import (
     Feed,
     Planner,
     UnclearError,
@@ -20,9 +24,7 @@ from actlab.models.resize import (
     unit_dim,
     width_of,
 )
-from actlab.models.sites import Patterns, Site, Survey, label, listed, matching, some, survey
-from actlab.models.state import check_model, checkpoint
-from actlab.models.swap_result import ResizeError, Skipped, Swapped, SwapResult, SwapWarning, rows
+from actlab.models.swap.result import ResizeError, Skipped, Swapped, SwapResult, SwapWarning, rows
 
 
 def swap(

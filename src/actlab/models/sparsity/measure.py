@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from actlab.errors import UsageError
-from actlab.models import flow
-from actlab.models.behaviour import HIDDEN
-from actlab.models.cett import Sample, skippable
-from actlab.models.resize import is_dense
-from actlab.models.sites import Survey, nth_call, some, survey
-from actlab.models.state import check_model
-from actlab.models.taps import function_sites
+from actlab.models.inspect import flow
+from actlab.models.inspect.curves import HIDDEN
+from actlab.models.inspect.sites import Survey, nth_call, some, survey
+from actlab.models.inspect.state import check_model
+from actlab.models.sparsity.cett import Sample, skippable
+from actlab.models.swap.resize import is_dense
+from actlab.models.watch.taps import function_sites
 
 _KEEPS_UNITS = {
     "dropout",
