@@ -9,6 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from actlab.common.wording import plural, slug
 from actlab.errors import UsageError
 from actlab.lab.arms import Arm, find_arm, parse_arms
 from actlab.lab.choice import TaskChoice
@@ -22,7 +23,6 @@ from actlab.lab.progress import Progress
 from actlab.lab.store import Store
 from actlab.lab.sweep import SEARCH_SEED, Sweep, blank, this_command
 from actlab.lab.tuning import Space, arm_space, checked, draws, tune
-from actlab.lab.words import plural, slug
 from actlab.results import Record, Result, Study
 from actlab.tasks.base import Task
 from actlab.tasks.devices import pick_device

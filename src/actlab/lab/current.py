@@ -7,9 +7,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from actlab.common.wording import plural
 from actlab.errors import UsageError, missing_path, unknown
 from actlab.lab.store import Store, identity, writing
-from actlab.lab.words import plural
 from actlab.results import Record, Result, Study, summarise
 
 

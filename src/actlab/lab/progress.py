@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from statistics import fmean
 
+from actlab.common.wording import duration
 from actlab.lab.jobs import Job
-from actlab.lab.words import duration
 from actlab.results import Record
 
 HEARTBEAT_SECONDS = 30

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from actlab.common.wording import slug
 from actlab.errors import UsageError
 from actlab.lab.arms import parse_arms
 from actlab.lab.choice import TaskChoice
@@ -13,7 +14,6 @@ from actlab.lab.jobs import Job, Runner
 from actlab.lab.progress import Progress
 from actlab.lab.store import Store, writing
 from actlab.lab.sweep import blank
-from actlab.lab.words import slug
 from actlab.results import Study
 from actlab.tasks.devices import pick_device
 from actlab.tasks.saved import WEIGHTS

@@ -12,8 +12,8 @@ from datetime import UTC, datetime
 from itertools import chain, count
 from pathlib import Path
 
+from actlab.common.wording import slug
 from actlab.errors import UsageError
-from actlab.lab.words import slug
 from actlab.results import NewerFormatError, Record, Study
 
 

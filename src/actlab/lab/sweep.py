@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from actlab.common.wording import plural
 from actlab.errors import UsageError
 from actlab.lab.function import SPLIT_UNREAD
 from actlab.lab.jobs import Job
 from actlab.lab.pool import Pool
 from actlab.lab.progress import Progress
 from actlab.lab.store import Store
-from actlab.lab.words import plural
 from actlab.results import Record, Study
 
 SEARCH_SEED = 1_000_003

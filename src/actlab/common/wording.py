@@ -1,10 +1,16 @@
-"""Numbers and names as they appear in messages and file names."""
+"""Numbers, names and errors as they appear in messages and file names."""
 
 import re
 
 
 def plural(count: int, noun: str) -> str:
+    """Such as "1 run" or "1,200 runs"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def last_line(traceback: object) -> str:
+    """The last line of a traceback or of an exception's message. Empty for None."""
+    return str(traceback or "").strip().rpartition("\n")[2]
 
 
 def duration(seconds: float) -> str:
