@@ -1,7 +1,8 @@
 """Statistics, the result type, its table and its page. Needs no torch."""
 
+from actlab.results.direction import lower_is_better
 from actlab.results.record import FORMAT, NewerFormatError, Record, Study
 from actlab.results.result import Result, summarise
 from actlab.results.scores import judge
 
-__all__ = ["FORMAT", "NewerFormatError", "Record", "Result", "Study", "judge", "summarise"]
+__all__ = ["FORMAT", "NewerFormatError", "Record", "Result", "Study", "judge", "lower_is_better", "summarise"]

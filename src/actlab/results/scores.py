@@ -1,10 +1,12 @@
 """Verdicts on scores that are already in hand."""
 
 import math
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, SupportsFloat
 
 from actlab.errors import UsageError, unknown
+from actlab.results import direction
 from actlab.results.record import Record, Study
 from actlab.results.result import Result, summarise
 
@@ -16,7 +18,7 @@ def judge(
     *,
     baseline: str | None = None,
     metric: str = "score",
-    lower_is_better: bool = False,
+    lower_is_better: bool | None = None,
     margin: float | None = None,
 ) -> Result:
     """Compare arms, given each one's scores, one a seed. A NaN, infinite or None score is a diverged run.
@@ -29,7 +31,12 @@ def judge(
         raise UsageError(f"judge takes each arm's name and its scores, such as {_EXAMPLE}.")
     if baseline is not None and (baseline := str(baseline)) not in arms:
         raise unknown("baseline", baseline, arms)
-    study = Study(tuple(arms), baseline, metric, lower_is_better, margin)
+    lower = direction.lower_is_better(metric) if lower_is_better is None else lower_is_better
+    notes = []
+    if lower is None and metric != "score":
+        notes = [f"The name {metric!r} does not say which way is better, so higher is taken as better."]
+        warnings.warn(f"{notes[0]} Pass lower_is_better=True or False.", stacklevel=2)
+    study = Study(tuple(arms), baseline, metric, bool(lower), margin, notes=tuple(notes))
     records = [
         Record(name, seed, "test", "diverged" if score is None else "finished", score, None, study=study)
         for name, runs in arms.items()
