@@ -12,8 +12,8 @@ _LOWER = _words(
     mse rmse rmsle msle mae mape smape wer cer eer fid lpips ece brier regret cost latency seconds runtime"""
 )
 _HIGHER = _words(
-    """accuracy accuracies acc fscore auc auroc auprc precision recall bleu rouge meteor chrf map iou miou
-    dice psnr ssim ndcg mrr mcc reward rewards throughput loglikelihood"""
+    """accuracy accuracies acc fscore auc auroc auprc precision recall bleu rouge rougel meteor chrf map
+    iou miou dice psnr ssim ndcg mrr mcc reward rewards throughput loglikelihood"""
 )
 # Metrics of several words, each with a word above that goes the same way.
 _PHRASES = {
