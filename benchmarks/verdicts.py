@@ -8,7 +8,7 @@ import argparse
 import numpy as np
 from scipy.special import ndtri, stdtr
 
-from actlab.results import stats
+from actlab.results.statistics import sequential
 
 CHUNK = 20
 HORIZONS = (3, 10, 100, 1000)
@@ -31,13 +31,13 @@ def decided(scores, step=0.0, plain=False):
     family = gap.shape[1]
     t = gap / np.sqrt((var_a + var_b) / seeds)
     # Student's quantile is slow and never under the normal one, so most looks need not ask for it.
-    near = t > -ndtri((stats.ALPHA if plain else stats.level(seeds[0, 0], seeds[0, 0], family)) / 2)
+    near = t > -ndtri((sequential.ALPHA if plain else sequential.level(seeds[0, 0], seeds[0, 0], family)) / 2)
     n = seeds[near]
     calls = np.zeros(gap.shape, bool)
     if plain:
-        calls[near] = 2 * stdtr(2 * n - 2, -t[near]) < stats.ALPHA
+        calls[near] = 2 * stdtr(2 * n - 2, -t[near]) < sequential.ALPHA
     else:
-        calls[near] = gap[near] > stats.half_width(var_a[near], n, var_b[near], n, family)
+        calls[near] = gap[near] > sequential.half_width(var_a[near], n, var_b[near], n, family)
     return calls
 
 
@@ -71,7 +71,7 @@ def lopsided(rng, shape):
 def power(gap, spreads, seeds, arms, tables):
     """The chance that one arm, `gap` above the baseline, is decided at exactly this many seeds."""
     base, arm = np.random.default_rng(0).standard_normal((2, tables, seeds)) * np.reshape(spreads, (2, 1, 1))
-    half = stats.half_width(arm.var(1, ddof=1), seeds, base.var(1, ddof=1), seeds, arms - 1)
+    half = sequential.half_width(arm.var(1, ddof=1), seeds, base.var(1, ddof=1), seeds, arms - 1)
     return np.mean(arm.mean(1) + gap - base.mean(1) > half)
 
 
@@ -113,7 +113,7 @@ def main():
     print()
     row("Difference 0.1, SD 0.15", "Seeds needed", "Simulated power there")
     for arms in (2, 7, 10):
-        seeds = stats.seeds_needed(0.1, 0.15**2, 0.15**2, 3, arms - 1, None)
+        seeds = sequential.seeds_needed(0.1, 0.15**2, 0.15**2, 3, arms - 1, None)
         row(f"{arms} arms", seeds, float(power(0.1, (0.15, 0.15), seeds, arms, tables)))
 
 

@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from actlab import judge
-from actlab.results import Study, plots, summarise
-from actlab.results.page import page
+from actlab.results import Study, summarise
+from actlab.results.render import plots
+from actlab.results.render.page import render as page
 
 MARKUP = '<b onclick="x">日本語 $a$ {{ 1 }}</b></title></svg>'
 

@@ -11,8 +11,8 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from actlab.results import words
-from actlab.results.result import Result
+from actlab.results.render import sentences, tables
+from actlab.results.statistics.analysis import Analysis
 
 _COLOURS = {"better": "bold green", "worse": "bold red", "equivalent": "bold blue", "inconclusive": "yellow"}
 # One rule under the header, in ASCII, so that `print(result)` works in any encoding that has ±.
@@ -21,32 +21,32 @@ _NAME_WIDTH = 36
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-def renderable(result: Result) -> Group:
-    head = [_text(result.study.title, "bold"), _text(words.context(result.setup))]
+def renderable(result: Analysis) -> Group:
+    head = [_text(result.study.title, "bold"), _text(sentences.context(result.setup))]
     head += [_text(note) for note in result.setup.get("notes", ())]
     head += [_text(note, "bold yellow") for note in result.study.notes]
     findings: list[RenderableType] = []
     last = None
-    for arm, sentence in words.findings(result):
+    for arm, sentence in sentences.findings(result):
         findings += [_text(arm, "bold")] * (arm != last) + [Padding.indent(_text(sentence), 2)]
         last = arm
     blocks: list[Sequence[RenderableType]] = [
         [line for line in head if line],
-        *(_table(table) for table in words.tables(result)),
+        *(_table(table) for table in tables.tables(result)),
         findings,
-        [_text(sentence, "dim") for sentence in words.footnotes(result)],
+        [_text(sentence, "dim") for sentence in sentences.footnotes(result)],
     ]
     spaced = [part for block in blocks if block for part in (Text(), *block)]
     return Group(*spaced[1:])
 
 
-def plain_text(result: Result) -> str:
+def render(result: Analysis) -> str:
     text = io.StringIO()
     Console(file=text, width=80, color_system=None, force_jupyter=False).print(renderable(result))
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
-def _table(table: words.Table) -> list[RenderableType]:
+def _table(table: tables.Table) -> list[RenderableType]:
     grid = Table(box=_RULE, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
     for name, kind in zip(table.header, table.kinds, strict=True):
         grid.add_column(_text(name), justify="right" if kind == "number" else "left", overflow="fold")

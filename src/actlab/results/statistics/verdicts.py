@@ -1,20 +1,20 @@
-"""From two rows to a verdict."""
+"""From two arms' summaries to a verdict."""
 
 import sys
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from actlab.results import stats
 from actlab.results.record import Study
-from actlab.results.rows import Interval, Row
+from actlab.results.statistics import sequential
+from actlab.results.statistics.summary import ArmSummary, Interval
 
 Verdict = Literal["better", "worse", "equivalent", "inconclusive"]
-TOO_CLOSE = f"needs {stats.MOST_SEEDS:,}+ seeds"
+TOO_CLOSE = f"needs {sequential.MOST_SEEDS:,}+ seeds"
 _TOO_FEW = "needs 2+ more seeds"
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Contrast:
     arm: str
     baseline: str
     difference: float | None = None
@@ -29,7 +29,7 @@ class Comparison:
     more_seeds: int | None = None
 
 
-def compare_rows(arm: Row, base: Row, study: Study, family: int) -> Comparison:
+def compare_arms(arm: ArmSummary, base: ArmSummary, study: Study, family: int) -> Contrast:
     """The verdict on `arm`, as one of `family` comparisons."""
     found = _measure(arm, base, study, family)
     if not arm.records or not base.records:
@@ -38,7 +38,7 @@ def compare_rows(arm: Row, base: Row, study: Study, family: int) -> Comparison:
         return replace(found, reason=_TOO_FEW)
 
     # Swapping the two rows swaps "better" and "worse", so each rule is written once.
-    sides: list[tuple[Row, Row, Verdict, Verdict, str]] = [
+    sides: list[tuple[ArmSummary, ArmSummary, Verdict, Verdict, str]] = [
         (arm, base, "better", "worse", ""),
         (base, arm, "worse", "better", "baseline "),
     ]
@@ -53,32 +53,34 @@ def compare_rows(arm: Row, base: Row, study: Study, family: int) -> Comparison:
     return found if found.verdict != "inconclusive" else _what_is_needed(found, arm, base, study, family)
 
 
-def _measure(arm: Row, base: Row, study: Study, family: int) -> Comparison:
+def _measure(arm: ArmSummary, base: ArmSummary, study: Study, family: int) -> Contrast:
     """What the finished runs alone say."""
     if arm.mean is None or base.mean is None:
-        return Comparison(arm.name, base.name)
+        return Contrast(arm.name, base.name)
     difference = arm.mean - base.mean
     if arm.variance is None or base.variance is None:
-        return Comparison(arm.name, base.name, difference)
-    half = float(stats.half_width(arm.variance, len(arm.values), base.variance, len(base.values), family))
+        return Contrast(arm.name, base.name, difference)
+    half = float(
+        sequential.half_width(arm.variance, len(arm.values), base.variance, len(base.values), family)
+    )
     verdict: Verdict = "inconclusive"
     if study.margin and abs(difference) + half < study.margin:
         verdict = "equivalent"
     elif abs(difference) > half > 0:
         verdict = "better" if (difference < 0) == study.lower_is_better else "worse"
-    return Comparison(arm.name, base.name, difference, (difference - half, difference + half), verdict)
+    return Contrast(arm.name, base.name, difference, (difference - half, difference + half), verdict)
 
 
-def _diverges_decisively(row: Row, other: Row, family: int) -> bool:
+def _diverges_decisively(row: ArmSummary, other: ArmSummary, family: int) -> bool:
     if min(row.runs, other.runs) < 2 or not row.diverged:
         return False
     if not row.finished and not other.diverged:
         return True
-    level = stats.level(row.runs, other.runs, family)
-    return bool(stats.fisher(row.diverged, row.runs, other.diverged, other.runs) < level / 2)
+    level = sequential.level(row.runs, other.runs, family)
+    return bool(sequential.fisher(row.diverged, row.runs, other.diverged, other.runs) < level / 2)
 
 
-def _greater_loss(row: Row, other: Row) -> str | None:
+def _greater_loss(row: ArmSummary, other: ArmSummary) -> str | None:
     """How `row` lost a greater share of its runs than `other` did, if it did."""
     if len(row.errors) * len(other.records) > len(other.errors) * len(row.records):
         return "raised errors"
@@ -87,7 +89,9 @@ def _greater_loss(row: Row, other: Row) -> str | None:
     return None
 
 
-def _what_is_needed(found: Comparison, arm: Row, base: Row, study: Study, family: int) -> Comparison:
+def _what_is_needed(
+    found: Contrast, arm: ArmSummary, base: ArmSummary, study: Study, family: int
+) -> Contrast:
     have = min(len(arm.values), len(base.values))
     if not have:
         return replace(found, reason="no run finished")
@@ -97,7 +101,9 @@ def _what_is_needed(found: Comparison, arm: Row, base: Row, study: Study, family
         return replace(found, reason="scores too large to compare")
     if arm.variance + base.variance < sys.float_info.min:
         return replace(found, reason="all scores are equal")
-    needed = stats.seeds_needed(found.difference, arm.variance, base.variance, have, family, study.margin)
+    needed = sequential.seeds_needed(
+        found.difference, arm.variance, base.variance, have, family, study.margin
+    )
     if needed is None:
         return replace(found, reason=TOO_CLOSE)
     more = needed - have

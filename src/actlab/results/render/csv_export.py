@@ -1,31 +1,16 @@
-"""The CSV export, and writing a file so that no one ever sees half of it."""
+"""A result as CSV, with one row for each run."""
 
 import csv
 import io
-from collections.abc import Sequence
-from pathlib import Path
-from uuid import uuid4
 
-from actlab.results.record import Record
-from actlab.results.rows import last_line, score_of
+from actlab.results.statistics.analysis import Analysis
+from actlab.results.statistics.summary import error_line, score_of
 
 _SETUP_COLUMNS = ("task", "preset", "data", "train_images", "test_images", "precision")
 
 
-def write_atomically(path: Path, text: str) -> Path:
-    """Replace `path` with `text`, or on any failure leave it as it was."""
-    path = path.expanduser()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid4().hex}.partial")
-    try:
-        partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    return path
-
-
-def csv_text(records: Sequence[Record], metric: str) -> str:
+def render(result: Analysis) -> str:
+    records, metric = result.records, result.study.metric
     tuned = sorted({name for record in records for name in record.tuned})
     measures = sorted({name for record in records for name in record.measures})
     text = io.StringIO()
@@ -41,7 +26,7 @@ def csv_text(records: Sequence[Record], metric: str) -> str:
         status = "diverged" if score is None and run.status != "error" else run.status
         cells = [run.arm, run.seed, run.phase, status, metric, score, run.seconds, run.compile_seconds]
         cells += [run.budget, *(run.tuned.get(name) for name in tuned), *map(run.measures.get, measures)]
-        cells += [last_line(run) if run.status == "error" else run.reason]
+        cells += [error_line(run) if run.status == "error" else run.reason]
         cells += [*(run.setup.get(name) for name in _SETUP_COLUMNS), run.path, run.hardware, run.created]
         writer.writerow(map(_never_a_formula, cells))
     return text.getvalue()

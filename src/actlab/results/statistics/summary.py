@@ -1,4 +1,4 @@
-"""One arm's runs, summed up as a row of the table."""
+"""One arm's runs, and their summary statistics."""
 
 import math
 from collections import Counter
@@ -8,8 +8,9 @@ from functools import cached_property
 from statistics import mean, median
 from typing import Any
 
-from actlab.results import stats
+from actlab.common.wording import last_line
 from actlab.results.record import Record
+from actlab.results.statistics import sequential
 
 Interval = tuple[float, float]
 
@@ -25,7 +26,7 @@ def distinct(texts: Iterable[str]) -> list[str]:
 
 
 @dataclass(frozen=True, repr=False)
-class Row:
+class ArmSummary:
     name: str
     records: Sequence[Record]
     """In order of seed, errors included."""
@@ -33,7 +34,7 @@ class Row:
     """The smallest amount by which two scores can differ."""
 
     def __repr__(self) -> str:
-        return f"Row({self.name!r}, runs={self.runs}, diverged={self.diverged}, mean={self.mean})"
+        return f"ArmSummary({self.name!r}, runs={self.runs}, diverged={self.diverged}, mean={self.mean})"
 
     @cached_property
     def finished(self) -> list[Record]:
@@ -68,14 +69,14 @@ class Row:
     @cached_property
     def variance(self) -> float | None:
         """None under two finished runs, or for scores too large to square."""
-        variance = stats.variance(self.values, self.step) if len(self.values) > 1 else math.nan
+        variance = sequential.variance(self.values, self.step) if len(self.values) > 1 else math.nan
         return variance if math.isfinite(variance) else None
 
     @cached_property
     def ci95(self) -> Interval | None:
         if self.mean is None or self.variance is None:
             return None
-        half = stats.mean_half_width(self.variance, len(self.values))
+        half = sequential.mean_half_width(self.variance, len(self.values))
         return self.mean - half, self.mean + half
 
     @cached_property
@@ -117,7 +118,7 @@ class Row:
     @property
     def error_lines(self) -> Counter[str]:
         """The last line of each traceback, counted."""
-        return Counter(last_line(record) for record in self.errors)
+        return Counter(error_line(record) for record in self.errors)
 
     def to_dict(self) -> dict[str, Any]:
         ran = [record for record in self.records if record.status != "error"]
@@ -143,5 +144,5 @@ class Row:
         }
 
 
-def last_line(record: Record) -> str:
-    return (record.reason or "").strip().rpartition("\n")[2] or "no traceback was stored"
+def error_line(record: Record) -> str:
+    return last_line(record.reason or "") or "no traceback was stored"

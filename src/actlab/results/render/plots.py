@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from actlab.results.record import Record
-from actlab.results.result import Result
-from actlab.results.rows import Row
-from actlab.results.words import labelled_rows
+from actlab.results.render.tables import labelled_rows
+from actlab.results.statistics.analysis import Analysis
+from actlab.results.statistics.summary import ArmSummary
 
 MOST_POINTS = 300
 """A curve is averaged down to this many points."""
@@ -63,7 +63,7 @@ class Axis:
         return [(self.at(value), f"{value:.4g}" if self.log else f"{value:.8g}") for value in values]
 
 
-def seeds(result: Result) -> dict[str, Any] | None:
+def seeds(result: Analysis) -> dict[str, Any] | None:
     """Every finished run's score as a dot, with each row's mean and interval."""
     rows = labelled_rows(result)
     values = [value for _, row in rows for value in row.values]
@@ -84,7 +84,7 @@ def seeds(result: Result) -> dict[str, Any] | None:
     return {"x": axis, "lines": lines}
 
 
-def curves(result: Result) -> dict[str, Any] | None:
+def curves(result: Analysis) -> dict[str, Any] | None:
     """Each arm's mean curve over finished runs, and its first diverged run."""
     lines = []
     for colour, row in enumerate(result.arms):
@@ -120,7 +120,7 @@ def _mean_curve(runs: Sequence[Record]) -> tuple[np.ndarray, np.ndarray]:
     return np.bincount(bins, steps) / sizes, np.bincount(bins, values) / sizes
 
 
-def score_against_time(result: Result) -> dict[str, Any] | None:
+def score_against_time(result: Analysis) -> dict[str, Any] | None:
     """Each row's mean score at its median time."""
     rows = [(label, row) for label, row in labelled_rows(result) if row.seconds is not None]
     if not rows:
@@ -137,7 +137,7 @@ def score_against_time(result: Result) -> dict[str, Any] | None:
     return {"x": x, "y": y, "points": points}
 
 
-def heat_map(row: Row) -> dict[str, Any] | None:
+def heat_map(row: ArmSummary) -> dict[str, Any] | None:
     """The size of the activations, site against step, from the replay of a diverged run."""
     sites, steps, scale = (row.diagnosis.get(name) for name in ("sites", "steps", "scale"))
     if not (sites and steps and scale):
@@ -169,5 +169,5 @@ def heat_map(row: Row) -> dict[str, Any] | None:
     }
 
 
-def _colours(result: Result) -> dict[str, int]:
+def _colours(result: Analysis) -> dict[str, int]:
     return {row.name: index for index, row in enumerate(result.arms)}

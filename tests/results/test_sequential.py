@@ -3,7 +3,7 @@ import pytest
 from scipy import stats as reference
 
 from actlab import judge
-from actlab.results import stats
+from actlab.results.statistics import sequential
 
 
 @pytest.mark.parametrize(("arms", "baseline_sd"), [(2, 1), (10, 1), (10, 0.1), (10, 5)])
@@ -13,7 +13,7 @@ def test_false_wins_stay_under_five_percent_of_tables(arms, baseline_sd):
     false = np.zeros(len(scores), bool)
     for n in range(2, 26):
         mean, var = scores[..., :n].mean(-1), scores[..., :n].var(-1, ddof=1)
-        half = stats.half_width(var[:, 1:], n, var[:, :1], n, arms - 1)
+        half = sequential.half_width(var[:, 1:], n, var[:, :1], n, arms - 1)
         false |= (abs(mean[:, 1:] - mean[:, :1]) > half).any(1)
     assert 0 < false.mean() <= 0.05
 
@@ -22,9 +22,9 @@ def test_false_wins_stay_under_five_percent_of_tables(arms, baseline_sd):
 @pytest.mark.parametrize("ratio", [1, 0.1, 0])
 def test_more_seeds_and_fewer_comparisons_narrow_the_interval(family, ratio):
     seeds = np.arange(2, 2000)
-    half = stats.half_width(1.0, seeds, ratio, seeds, family)
+    half = sequential.half_width(1.0, seeds, ratio, seeds, family)
     assert (np.diff(half) < 0).all()
-    assert (half < stats.half_width(1.0, seeds, ratio, seeds, family + 1)).all()
+    assert (half < sequential.half_width(1.0, seeds, ratio, seeds, family + 1)).all()
 
 
 def test_an_arms_own_interval_is_students():
@@ -38,4 +38,4 @@ def test_an_arms_own_interval_is_students():
 )
 def test_fisher_agrees_with_scipy(a, n_a, b, n_b):
     expected = reference.fisher_exact([[a, n_a - a], [b, n_b - b]], alternative="greater").pvalue
-    assert stats.fisher(a, n_a, b, n_b) == pytest.approx(expected)
+    assert sequential.fisher(a, n_a, b, n_b) == pytest.approx(expected)
