@@ -1,8 +1,22 @@
+import os
+
 import pytest
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config):
+    """The whole suite runs on up to four cores, one thread each. A selection, or `-n 0`, runs in-process."""
+    option = config.option
+    whole = config.args_source != config.ArgsSource.ARGS and not (option.keyword or option.markexpr)
+    undecided = getattr(option, "numprocesses", 0) is None and not hasattr(config, "workerinput")
+    if whole and undecided and not option.usepdb:
+        option.numprocesses, option.maxprocesses, option.dist = "logical", 4, "loadfile"
+        os.environ["OMP_NUM_THREADS"] = "1"
+    return (yield)
 
 
 def pytest_runtest_setup(item):
