@@ -12,7 +12,7 @@ import torch
 from actlab import activations
 from actlab.kernels import gpu
 from actlab.kernels.expr import trace
-from actlab.kernels.program import DTYPES, Job
+from actlab.kernels.program import DTYPES, KernelSpec
 
 # Gated, forward, backward. A block's backward kernel does the forward pass again.
 MODES = [(gated, *way) for gated in (False, True) for way in [(True, False), (False, True), (True, True)]]
@@ -27,9 +27,9 @@ def main() -> None:
     for name, dtype, mode in cases:
         each = activations.resolve(name)
         graph = trace(each.formula, list(each.learn))
-        job = Job(graph, dtype, each.expansion, len(each.learn), each.per_channel, *mode)
+        spec = KernelSpec(graph, dtype, each.expansion, len(each.learn), each.per_channel, *mode)
         tile_cols = 128 if each.expansion == 2 or each.per_channel else 2048
-        ptx = gpu.compile_for(job, gpu.Variant(tile_cols, 16 // dtype.itemsize), 90).asm["ptx"]
+        ptx = gpu.compile_for(spec, gpu.Variant(tile_cols, 16 // dtype.itemsize), 90).asm["ptx"]
         if not all(f"{access}.global.v4" in ptx for access in ("ld", "st")):
             sys.exit(f"{name} in {dtype} {mode} does not use vector loads and stores.")
         count += 1

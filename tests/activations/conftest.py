@@ -16,7 +16,9 @@ if not torch.cuda.is_available():
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch, tmp_path_factory):
     """Kernels go to a cache of the test run's own, and no test leaves a name or a warning behind."""
-    monkeypatch.setattr(cache, "folder", lambda: tmp_path_factory.getbasetemp() / "kernels")
+    base = tmp_path_factory.getbasetemp()
+    base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base  # Parallel workers share kernels.
+    monkeypatch.setattr(cache, "folder", lambda: base / "kernels")
     monkeypatch.setattr(launch, "_said", set())
     monkeypatch.setattr(user, "REGISTERED", {})
     torch.manual_seed(0)
@@ -61,12 +63,12 @@ def path(request, monkeypatch):
         monkeypatch.setattr(launch, "backend", lambda x: gpu)
     real = launch.launch
 
-    def recorded(job, *args):
+    def recorded(spec, *args):
         if not path.has_kernel:
             return None
-        results = real(job, *args)
+        results = real(spec, *args)
         assert results is not None, f"the kernel fell back: {launch._said}"
-        path.launches.append(job)
+        path.launches.append(spec)
         return results
 
     monkeypatch.setattr(launch, "launch", recorded)

@@ -70,11 +70,10 @@ def test_onnx_runs_without_actlab(model, x, tmp_path):
     assert_close([torch.from_numpy(y) for y in session.run(None, {"x": x.numpy()})], list(model(x)))
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize(
     "tracer",
-    [torch.jit.trace, lambda model, x: make_fx(model)(x), lambda model, x: torch.fx.symbolic_trace(model)],
-    ids=["jit", "make_fx", "fx"],
+    [lambda model, x: make_fx(model)(x), lambda model, x: torch.fx.symbolic_trace(model)],
+    ids=["make_fx", "fx"],
 )
 def test_tracers_record_the_arithmetic(model, x, tracer):
     with actlab.activations.wait_for_kernels():

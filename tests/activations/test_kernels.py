@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -179,15 +180,52 @@ def test_calls_wait_once_patience_runs_out(cold, x, monkeypatch):
     assert ready() == 2
 
 
-def test_the_disk_cache_is_shared_used_and_repaired(cold, x, tmp_path, monkeypatch):
-    job = fused.Job(fused.graph_of(actlab.activations.resolve("relu2")), torch.float32)
-    cache.path_for(f"{cpu.platform.machine()} {cpu._flags()}\n{cpu.source(job)}", ".so").write_text("damaged")
+def test_the_disk_cache_is_shared_and_used(cold, x, tmp_path, monkeypatch):
+    spec = fused.KernelSpec(fused.graph_of(actlab.activations.resolve("relu2")), torch.float32)
     with ThreadPoolExecutor(2) as pool:
-        assert all(pool.map(lambda build: build(), [cpu.prepare(job, None)[1] for _ in range(2)]))
+        assert all(pool.map(lambda build: build(), [cpu.prepare(spec, None)[1] for _ in range(2)]))
     assert len(list(tmp_path.iterdir())) == 1
     monkeypatch.setattr(cpu, "compiler", lambda: ["false"])
     actlab.relu2(x)
     assert ready() == 1
+
+
+DAMAGE = {
+    "empty": lambda content: b"",
+    "cut off": lambda content: content[: len(content) // 2],
+    "zeroed": lambda content: content[:4096] + bytes(len(content) - 4096),
+    "one bit": lambda content: content[:4200] + bytes([content[4200] ^ 1]) + content[4201:],
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_kernel_is_rebuilt_and_never_loaded(damage, cold, x, tmp_path):
+    spec = fused.KernelSpec(fused.graph_of(actlab.activations.resolve("relu2")), torch.float32)
+    cpu.prepare(spec, None)[1]()
+    (file,) = tmp_path.iterdir()
+    content = file.read_bytes()
+    file.unlink()  # This process has the old file mapped.
+    file.write_bytes(DAMAGE[damage](content))
+    assert cpu.prepare(spec, None)[0] is None
+    with wait_for_kernels():
+        assert_close(actlab.relu2(x), x.relu() ** 2)
+    assert ready() == 1
+    assert cpu.prepare(spec, None)[0] is not None
+
+
+@pytest.mark.parametrize("step", ["source", "compiler", "Loop"])
+def test_a_failed_build_keeps_no_tensor_alive(step, cold, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("out of luck")
+
+    monkeypatch.setattr(cpu, "missing", lambda: None)
+    monkeypatch.setattr(cpu, step, fail)
+    x = torch.randn(300, 301, requires_grad=True).exp()
+    with wait_for_kernels(), pytest.warns(RuntimeWarning, match="out of luck"):
+        actlab.relu2(x)
+    alive = weakref.ref(x)
+    del x
+    assert alive() is None
 
 
 def test_the_cache_is_private(monkeypatch, tmp_path):

@@ -29,6 +29,7 @@ FORMULAS = {
     "choices": lambda x: x.where(x.le(1), torch.zeros_like(x)) + torch.where(x > 0, torch.ones_like(x), x),
     "units": lambda x: F.elu(x, 0.5) + F.hardtanh(x) + F.leaky_relu(x) * F.relu(x) + F.softplus(x, beta=8),
     "smooth": lambda x: F.gelu(x) + F.gelu(x, approximate="tanh") + F.mish(x) + F.silu(x),
+    "bounds": lambda x: x.clamp(torch.tensor(-1.0), torch.tensor(2.0)) + x.clamp(min=x * x) + x.clamp_max(-x),
     "through": lambda x: x + (x.sign() - x).detach().type_as(x) * torch.tensor(0.5),
 }
 

@@ -21,7 +21,7 @@ from actlab.activations.definition import Activation
 from actlab.activations.eligible import has_kernels, ordinary, uncompiled, watched
 from actlab.kernels import launch, layout
 from actlab.kernels.expr import Expr, Untraceable, evaluate, trace
-from actlab.kernels.program import DTYPES, Job
+from actlab.kernels.program import DTYPES, KernelSpec
 
 _MOST_GRAPHS = 8
 _graphs: WeakKeyDictionary[Activation, dict[Expr, None]] = WeakKeyDictionary()
@@ -100,23 +100,23 @@ class Call(NamedTuple):
     ) -> list[Any]:
         """The result if `forward`; then, if `backward`, the gradient of each input and value."""
         halves = self.activation.expansion
-        job = Job(
+        spec = KernelSpec(
             self.graph, inputs[0].dtype, halves, len(values), self.per_column, self.gated, forward, backward
         )
         # With gradients on, this is a backward pass that will itself be differentiated.
         simple = not backward or (not torch.is_grad_enabled() and ordinary(inputs[-1]))
         if self.compiled and simple and not watched():
             dim = self.dim if halves == 2 or self.per_column else None
-            results = launch.launch(job, inputs, values, dim, self._expected, spare)
+            results = launch.launch(spec, inputs, values, dim, self._expected, spare)
             if results is not None:
                 return results
-        return _plainly(self._as_called(), self.dim, job, inputs, values)
+        return _plainly(self._as_called(), self.dim, spec, inputs, values)
 
-    def _expected(self, job: Job, inputs: Sequence[Tensor], values: Sequence[Tensor]) -> list[Any]:
+    def _expected(self, spec: KernelSpec, inputs: Sequence[Tensor], values: Sequence[Tensor]) -> list[Any]:
         inputs, values = (
-            [each.detach().requires_grad_(job.backward) for each in group] for group in (inputs, values)
+            [each.detach().requires_grad_(spec.backward) for each in group] for group in (inputs, values)
         )
-        return _plainly(self._as_called(), -1, job, inputs, values)
+        return _plainly(self._as_called(), -1, spec, inputs, values)
 
     def _as_called(self) -> Activation:
         """By the backward pass, a variable that the formula reads may have changed. The graph has not."""
@@ -128,10 +128,10 @@ class Call(NamedTuple):
 
 
 def _plainly(
-    activation: Activation, dim: int, job: Job, inputs: Sequence[Tensor], values: Sequence[Tensor]
+    activation: Activation, dim: int, spec: KernelSpec, inputs: Sequence[Tensor], values: Sequence[Tensor]
 ) -> list[Any]:
-    """What the job's kernel gives, from the plain expression and autograd."""
-    if not job.backward:
+    """What the spec's kernel gives, from the plain expression and autograd."""
+    if not spec.backward:
         y = widened(activation, dim, inputs, values)
         return [y.clone() if y is inputs[0] else y]
     *inputs, g = inputs
@@ -149,7 +149,7 @@ def _plainly(
                 start[0], wanted, start[1], create_graph=again, materialize_grads=True
             )
     gradients = iter(found)
-    return [y] * job.forward + [next(gradients) if each.requires_grad else None for each in leaves]
+    return [y] * spec.forward + [next(gradients) if each.requires_grad else None for each in leaves]
 
 
 def widened(activation: Activation, dim: int, inputs: Sequence[Tensor], values: Sequence[Tensor]) -> Tensor:

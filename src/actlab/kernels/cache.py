@@ -34,6 +34,21 @@ def path_for(content: str, suffix: str) -> Path:
     return folder() / f"k{sha256(content.encode()).hexdigest()[:24]}{suffix}"
 
 
+def seal(path: Path) -> None:
+    """Append a checksum to a shared library. The loader ignores bytes after the last section."""
+    content = path.read_bytes()
+    path.write_bytes(content + sha256(content).digest())
+
+
+def is_intact(path: Path) -> bool:
+    """Whether a sealed file is there and whole. Loading a damaged library can kill the process."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return False
+    return sha256(content[:-32]).digest() == content[-32:]
+
+
 def publish(path: Path, write: Callable[[Path], object]) -> None:
     """Have `write` make a file, then move it to `path`, so that other processes see all of it or none."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

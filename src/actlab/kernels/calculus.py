@@ -2,7 +2,10 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any
+
+import torch
 
 from actlab.kernels.expr import CONDITIONS, Expr, node, number, ordered, rewrite, where
 
@@ -20,6 +23,25 @@ def _cdf(x: Any) -> Any:
 def _extreme(g: Any, a: Any, b: Any, loses: Any, wins: Any) -> tuple[Any, Any]:
     shared = where(a == b, 0.5 * g, g)
     return where(loses, 0, shared), where(wins, 0, shared)
+
+
+@cache
+def _slope_at_bound(tensor_bound: bool) -> float:
+    """The installed PyTorch's slope of `clamp` at a bound: 1 in 2.11; in 2.16, 0, or 1/2 at a tensor."""
+    # Hooks of our own keep this probe out of an activation checkpoint's count of saved tensors.
+    hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
+    with torch.inference_mode(False), torch.enable_grad(), hooks:
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        y = x.clamp(min=x.detach()) if tensor_bound else x.clamp(min=0)
+        return torch.autograd.grad(y, x)[0].item()
+
+
+def _clamped(g: Any, x: Any, bound: Any, inside: Any, closed: Any, outside: Any) -> tuple[Any, Any]:
+    """`inside` holds where x is strictly within the bound, and `closed` at the bound as well."""
+    slope = _slope_at_bound(bound.op != "constant")
+    if slope == 0.5:
+        return _extreme(g, x, bound, outside, inside)
+    return where(closed if slope else inside, g, 0), where(outside, g, 0)
 
 
 # From the gradient `g` of a result `y`, the gradient of each argument. At kinks these agree with autograd.
@@ -45,8 +67,8 @@ _DERIVATIVES: Rules = {
     "silu": lambda g, y, x: (g * x.sigmoid() * (1 + x * (1 - x.sigmoid())),),
     "gelu": lambda g, y, x: (g * (_cdf(x) + x * _gaussian(x * math.sqrt(0.5)) * (2 * math.pi) ** -0.5),),
     "where": lambda g, y, condition, a, b: (None, where(condition, g, 0), where(condition, 0, g)),
-    "clamp_min": lambda g, y, x, low: (where(x >= low, g, 0), where(x < low, g, 0)),
-    "clamp_max": lambda g, y, x, high: (where(x <= high, g, 0), where(x > high, g, 0)),
+    "clamp_min": lambda g, y, x, low: _clamped(g, x, low, x > low, x >= low, x < low),
+    "clamp_max": lambda g, y, x, high: _clamped(g, x, high, x < high, x <= high, x > high),
     "maximum": lambda g, y, a, b: _extreme(g, a, b, a < b, a > b),
     "minimum": lambda g, y, a, b: _extreme(g, a, b, a > b, a < b),
 }

@@ -1,4 +1,4 @@
-"""CPU kernels: a job emitted into a vector loop, built by the system's C++ compiler, run by ctypes."""
+"""CPU kernels: a spec emitted into a vector loop, built by the system's C++ compiler, run by ctypes."""
 
 import ctypes
 import math
@@ -10,7 +10,6 @@ import shutil
 import struct
 import subprocess
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from string import Template
@@ -22,7 +21,7 @@ from torch import Tensor
 from actlab.kernels import cache as disk
 from actlab.kernels.calculus import EXPANSIONS, polynomial, small_expm1
 from actlab.kernels.expr import node, where
-from actlab.kernels.program import DTYPES, INFIX, Job, Kernel, emit
+from actlab.kernels.program import DTYPES, INFIX, Kernel, KernelSpec, emit
 
 _TILE = 16384
 _SLEEF = ("log", "sin", "cos")
@@ -93,23 +92,23 @@ def _interleave(body: list[str], ways: int) -> list[str]:
     ]
 
 
-def source(job: Job) -> str:
-    program = emit(job, _RULES, _SYNTAX, _constant, "const auto {} = {};")
-    tensors, parameters = job.inputs + job.outputs, [f"p{index}" for index in range(job.parameters)]
+def source(spec: KernelSpec) -> str:
+    program = emit(spec, _RULES, _SYNTAX, _constant, "const auto {} = {};")
+    tensors, parameters = spec.inputs + spec.outputs, [f"p{index}" for index in range(spec.parameters)]
 
     def address(tensor: str, half: int) -> str:
         return f"a.{tensor} + row * a.{tensor}_step + {half} * a.cols + col"
 
     setup, before, after = [], [], []
     body = [f"const Floats {name} = load<N>({address(of, half)});" for name, of, half in program.loads]
-    if job.per_column:
+    if spec.per_column:
         body += [f"const Floats {name} = load<N>(a.{name} + col);" for name in parameters]
     else:
         setup += [f"const Floats {name} = all(a.{name}->bits);" for name in parameters]
     body += program.body
     body += [f"store<N>({address(tensor, half)}, {name});" for name, tensor, half in program.stores]
     for index, name in enumerate(program.sums):
-        if job.per_column:
+        if spec.per_column:
             before += [f"double* sum{index} = a.sums + ({index} * (a.tiles / a.across) + band) * a.cols;"]
             before += [f"for (long col = left; col < right; col++) sum{index}[col] = 0;"]
             body += [f"add<N>(sum{index} + col, {name});"]
@@ -117,7 +116,7 @@ def source(job: Job) -> str:
             before += [f"Doubles sum{index} = {{}};"]
             body += [f"add<N>(sum{index}, {name});"]
             after += [f"a.sums[{index} * a.tiles + tile] = total(sum{index});"]
-    arguments = [f"{DTYPES[job.dtype]}* {name};" for name in tensors]
+    arguments = [f"{DTYPES[spec.dtype]}* {name};" for name in tensors]
     arguments += [f"long {name}_step;" for name in tensors] + [f"fp32* {name};" for name in parameters]
     ways = 4 if len(program.body) > 20 else 1
     parts = {"arguments": arguments, "setup": setup + program.setup, "before": before, "after": after}
@@ -126,7 +125,7 @@ def source(job: Job) -> str:
         interleaved="\n".join(_interleave(body, ways)),
         ways=ways,
         lanes=_lanes(),
-        half=int(job.dtype == torch.float16),
+        half=int(spec.dtype == torch.float16),
     )
 
 
@@ -134,9 +133,9 @@ def variant(rows: int, cols: int, tensors: list[Tensor], steps: list[int]) -> No
     """One CPU kernel serves every shape."""
 
 
-def prepare(job: Job, variant: None) -> tuple[Kernel | None, Callable[[], Kernel]]:
+def prepare(spec: KernelSpec, variant: None) -> tuple[Kernel | None, Callable[[], Kernel]]:
     """The kernel if it is on disk, and the slow step that makes it."""
-    code = source(job)
+    code = source(spec)
     path = disk.path_for(f"{platform.machine()} {_flags()}\n{code}", ".so")
 
     def write(draft: Path) -> None:
@@ -145,20 +144,19 @@ def prepare(job: Job, variant: None) -> tuple[Kernel | None, Callable[[], Kernel
         if done.returncode:
             errors = [line for line in done.stderr.splitlines() if "error" in line]
             raise RuntimeError(f"{command[0]} failed: {errors[0] if errors else done.stderr[-200:]}")
+        disk.seal(draft)
 
     def build() -> Kernel:
         disk.publish(path, write)
-        return Loop(job, path, code)
+        return Loop(spec, path, code)
 
-    with suppress(OSError, ValueError):  # Not there, or damaged.
-        return Loop(job, path, code), build
-    return None, build
+    return Loop(spec, path, code) if disk.is_intact(path) else None, build
 
 
 class Loop:
     """A loaded kernel."""
 
-    def __init__(self, job: Job, path: Path, code: str) -> None:
+    def __init__(self, spec: KernelSpec, path: Path, code: str) -> None:
         library = ctypes.CDLL(str(path))
         pytorch = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
         borrowed = {"torch_parallel_for": "torch_parallel_for"}
@@ -168,9 +166,9 @@ class Loop:
         for ours, theirs in borrowed.items():
             ctypes.c_void_p.in_dll(library, ours).value = ctypes.cast(pytorch[theirs], ctypes.c_void_p).value
         self._run = library.run
-        self._pack = struct.Struct(f"{7 + 2 * len(job.inputs + job.outputs) + job.parameters}q").pack
-        self._sums = job.parameters * job.backward
-        self._per_column = job.per_column
+        self._pack = struct.Struct(f"{7 + 2 * len(spec.inputs + spec.outputs) + spec.parameters}q").pack
+        self._sums = spec.parameters * spec.backward
+        self._per_column = spec.per_column
 
     def __call__(
         self, rows: int, cols: int, tensors: list[Tensor], steps: list[int], values: list[Tensor]

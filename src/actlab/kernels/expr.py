@@ -111,8 +111,14 @@ def _pow(x: Any, exponent: Any) -> Any:
 
 
 def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
-    x = x if min is None else node("clamp_min", x, min)
-    return x if max is None else node("clamp_max", x, max)
+    x = x if min is None else node("clamp_min", x, _bound(min))
+    return x if max is None else node("clamp_max", x, _bound(max))
+
+
+def _bound(value: Any) -> Any:
+    """A constant node only for a Python number: PyTorch's slope at a bound differs when that is a tensor."""
+    bound = number(value)
+    return node("detach", bound) if bound.op == "constant" and not isinstance(value, int | float) else bound
 
 
 def _gelu(x: Any, approximate: str = "none") -> Any:
@@ -158,7 +164,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "min": lambda x, other: node("minimum", x, _tensor(other)),
     "relu": lambda x: where(x <= 0, 0, x),
     "leaky_relu": lambda x, negative_slope=0.01: where(x > 0, x, x * negative_slope),
-    "elu": lambda x, alpha=1.0: where(x > 0, x, alpha * node("expm1", _clamp(x, max=0))),
+    "elu": lambda x, alpha=1.0: where(x > 0, x, alpha * node("expm1", where(x > 0, 0, x))),
     "hardtanh": _hardtanh,
     "relu6": lambda x: _hardtanh(x, 0, 6),
     "gelu": _gelu,
@@ -267,6 +273,8 @@ def evaluate(root: Expr, x: torch.Tensor, **parameters: torch.Tensor) -> torch.T
             found[expr] = symbols[expr.label]
         elif expr.op == "constant":
             found[expr] = x.new_full((), float(expr.label))
+        elif expr.op in ("clamp_min", "clamp_max") and expr.args[1].op == "constant":
+            found[expr] = getattr(torch, expr.op)(found[expr.args[0]], float(expr.args[1].label))
         else:
             operation = _IN_PYTORCH.get(expr.op) or getattr(torch, expr.op)
             found[expr] = operation(*(found[arg] for arg in expr.args))

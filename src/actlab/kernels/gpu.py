@@ -13,7 +13,7 @@ from torch import Tensor
 
 from actlab.kernels import cache as disk
 from actlab.kernels.calculus import EXPANSIONS
-from actlab.kernels.program import DTYPES, INFIX, Job, Kernel, emit
+from actlab.kernels.program import DTYPES, INFIX, Kernel, KernelSpec, emit
 
 _TILE = 2048
 _SYNTAX = INFIX | {name: f"tl.{name}({{}})" for name in ("abs", "sqrt", "exp", "log", "sin", "cos", "erf")}
@@ -41,7 +41,7 @@ def variant(rows: int, cols: int, tensors: list[Tensor], steps: list[int]) -> Va
     return Variant(tile_cols, multiple, tensors[0].get_device())
 
 
-def signature(job: Job) -> dict[str, str]:
+def signature(job: KernelSpec) -> dict[str, str]:
     tensors = job.inputs + job.outputs
     return {
         **{f"{name}_at": f"*{DTYPES[job.dtype]}" for name in tensors},
@@ -55,7 +55,7 @@ def _constant(value: float) -> str:
     return f"tl.full((1, 1), float('{value}'), tl.float32)"
 
 
-def source(job: Job, variant: Variant) -> str:
+def source(job: KernelSpec, variant: Variant) -> str:
     program = emit(job, EXPANSIONS, _SYNTAX, _constant, "{} = {}")
     high, wide, multiple = _TILE // variant.tile_cols, variant.tile_cols, variant.multiple
 
@@ -92,7 +92,7 @@ def source(job: Job, variant: Variant) -> str:
     return f"{header}def activation({names}):\n" + indent("\n".join(lines), "    ") + "\n"
 
 
-def function(job: Job, variant: Variant) -> Any:
+def function(job: KernelSpec, variant: Variant) -> Any:
     """The Triton function. Triton reads a function's source from its file, so one is written."""
     code = source(job, variant)
     path = disk.path_for(code, ".py")
@@ -103,7 +103,7 @@ def function(job: Job, variant: Variant) -> Any:
     return members["activation"]
 
 
-def compile_for(job: Job, variant: Variant, capability: int) -> Any:
+def compile_for(job: KernelSpec, variant: Variant, capability: int) -> Any:
     """Compile without touching the GPU, so that it is safe on any thread and during graph capture."""
     import triton
     from triton.backends.compiler import GPUTarget
@@ -114,7 +114,7 @@ def compile_for(job: Job, variant: Variant, capability: int) -> Any:
     return triton.compile(code, target=GPUTarget("cuda", capability, 32), options={"num_warps": 4})
 
 
-def prepare(job: Job, variant: Variant) -> tuple[None, Callable[[], Kernel]]:
+def prepare(job: KernelSpec, variant: Variant) -> tuple[None, Callable[[], Kernel]]:
     """No kernel at once, as importing Triton is slow even with a warm cache; and the step that makes it."""
     major, minor = torch.cuda.get_device_capability(variant.device) if variant.device >= 0 else (0, 0)
 
@@ -131,7 +131,7 @@ def prepare(job: Job, variant: Variant) -> tuple[None, Callable[[], Kernel]]:
 class Grid:
     """A kernel, launched without Triton's dispatch on argument types: the variant has settled those."""
 
-    def __init__(self, job: Job, variant: Variant, kernel: Any) -> None:
+    def __init__(self, job: KernelSpec, variant: Variant, kernel: Any) -> None:
         self._job, self._variant, self._kernel = job, variant, kernel
 
     def __call__(

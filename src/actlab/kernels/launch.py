@@ -1,9 +1,10 @@
-"""Runs a job: finds or starts its kernel, checks it once against the plain expression, and launches it."""
+"""Runs a spec: finds or starts its kernel, checks it once against the plain expression, and launches it."""
 
 import os
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from time import monotonic
 from types import ModuleType
 from typing import Any
@@ -12,10 +13,10 @@ import torch
 from torch import Tensor
 
 from actlab.kernels import cpu, gpu, layout, waiting
-from actlab.kernels.program import Job, Kernel
+from actlab.kernels.program import Kernel, KernelSpec
 
-Reference = Callable[[Job, Sequence[Tensor], Sequence[Tensor]], list[Tensor]]
-"""What a kernel must give for a job's inputs and parameter values, with channels last."""
+Reference = Callable[[KernelSpec, Sequence[Tensor], Sequence[Tensor]], list[Tensor]]
+"""What a kernel must give for a spec's inputs and parameter values, with channels last."""
 
 PATIENCE = 8.0
 """Seconds for which calls run the plain expression while a kernel compiles. After that they wait."""
@@ -35,42 +36,44 @@ def say_once(message: str) -> None:
 
 
 class _Slot:
-    """A kernel on its way from compiling to checked."""
+    """One kernel's state: compiling, then checked and `ready`, or `failed`."""
 
     def __init__(self, prepare: Callable[[], tuple[Kernel | None, Callable[[], Kernel]]]) -> None:
         self.ready: Kernel | None = None
         self.failed = False
-        self._built: Kernel | Exception | None = None
+        self._built: Kernel | None = None
+        self._error = ""
         self._thread: threading.Thread | None = None
         self._deadline = monotonic() + PATIENCE
-        try:
+        with self._noting_failure():
             self._built, build = prepare()
             if self._built is None:
                 self._thread = threading.Thread(target=self._build, args=(build,), name="actlab-compile")
                 self._thread.start()
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        """Keeps only the message. A traceback holds tensors, whose autograd nodes abort a graph capture."""
+        try:
+            yield
         except Exception as error:
-            self._built = error
+            self._error = (str(error).strip() or repr(error)).splitlines()[0]
 
     def _build(self, build: Callable[[], Kernel]) -> None:
-        try:
+        with self._noting_failure():
             self._built = build()
-        except Exception as error:
-            self._built = error
 
     def settle(self, check: Callable[[Kernel], None]) -> None:
+        """If compiling has ended, or must be waited for, check the kernel and mark it ready or failed."""
         if self._thread and (waiting.must_wait() or monotonic() > self._deadline):
             self._thread.join()
-        if self._built is None:
-            return
-        try:
-            if isinstance(self._built, Exception):
-                raise self._built
-            check(self._built)
-            self.ready = self._built
-        except Exception as error:
+        if self._built is not None:
+            with self._noting_failure():
+                check(self._built)
+                self.ready = self._built
+        if self._error:
             self.failed = True
-            reason = (str(error).strip() or repr(error)).splitlines()[0]
-            say_once(f"running the plain expression, because its kernel failed ({reason}).")
+            say_once(f"running the plain expression, because its kernel failed ({self._error}).")
 
 
 _slots: dict[tuple[Any, ...], _Slot] = {}
@@ -79,41 +82,41 @@ if hasattr(os, "register_at_fork"):  # A child has none of the threads that were
 
 
 def launch(
-    job: Job,
+    spec: KernelSpec,
     inputs: Sequence[Tensor],
     values: Sequence[Tensor],
     dim: int | None,
     reference: Reference,
     spare: bool = False,
 ) -> list[Tensor] | None:
-    """The job's outputs, then its parameters' gradients; or None if no kernel can give them now.
+    """The spec's outputs, then its parameters' gradients; or None if no kernel can give them now.
 
     `dim` is the channel dimension, where that matters. `spare` says that the last input, a gradient without
     gaps, may be overwritten.
     """
     x = inputs[0]
-    plan = layout.plan(x.shape, tuple(map(Tensor.stride, inputs)), dim, job.halves)
+    plan = layout.plan(x.shape, tuple(map(Tensor.stride, inputs)), dim, spec.halves)
     # Hooks on saved tensors can hand a backward pass another dtype or layout than the forward pass had.
-    if inputs[-1].dtype != job.dtype or (job.per_column and plan.cols != values[0].numel()):
+    if inputs[-1].dtype != spec.dtype or (spec.per_column and plan.cols != values[0].numel()):
         return None
-    tensors, steps = _arrange(job, plan, inputs, spare)
+    tensors, steps = _arrange(spec, plan, inputs, spare)
     device = backend(x)
     variant = device.variant(plan.rows, plan.cols, tensors, steps)
-    slot = _slots.get((job, device, variant))
+    slot = _slots.get((spec, device, variant))
     if slot is None or slot.ready is None:
         # A check reads results back, which a graph that is being captured cannot do.
         if (slot and slot.failed) or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
             return None
         with waiting.blocked():
-            slot = _slots[job, device, variant] = slot or _Slot(lambda: device.prepare(job, variant))
-            slot.settle(lambda kernel: _check(kernel, job, x, reference))
+            slot = _slots[spec, device, variant] = slot or _Slot(lambda: device.prepare(spec, variant))
+            slot.settle(lambda kernel: _check(kernel, spec, x, reference))
         if slot.ready is None:
             return None
     return _run(slot.ready, plan, tensors, steps, values, len(inputs))
 
 
 def _arrange(
-    job: Job, plan: layout.Plan, inputs: Sequence[Tensor], spare: bool
+    spec: KernelSpec, plan: layout.Plan, inputs: Sequence[Tensor], spare: bool
 ) -> tuple[list[Tensor], list[int]]:
     """The inputs in a form that a kernel can read, then room for the outputs; and the steps of all."""
     x, narrow, wide = inputs[0], plan.narrow, plan.wide
@@ -124,14 +127,14 @@ def _arrange(
             if steps[index] is None:
                 tensors[index] = layout.empty(x, form.shape, form.strides).copy_(inputs[index])
                 steps[index] = form.step
-    if job.forward:
+    if spec.forward:
         tensors.append(layout.empty(x, wide.shape, wide.strides))
         steps.append(wide.step)
-    if job.backward:
-        reuse = job.halves == 1 and (spare or plan.steps[-1] is None)
+    if spec.backward:
+        reuse = spec.halves == 1 and (spare or plan.steps[-1] is None)
         tensors.append(tensors[len(inputs) - 1] if reuse else layout.empty(x, narrow.shape, narrow.strides))
         steps.append(narrow.step)
-        if job.gated:
+        if spec.gated:
             tensors.append(layout.empty(x, wide.shape, wide.strides))
             steps.append(wide.step)
     return tensors, steps
@@ -152,7 +155,7 @@ def _run(
     return tensors[inputs:] + [total.to(value.dtype) for total, value in zip(totals, values, strict=True)]
 
 
-def _check(kernel: Kernel, job: Job, like: Tensor, reference: Reference) -> None:
+def _check(kernel: Kernel, spec: KernelSpec, like: Tensor, reference: Reference) -> None:
     """Raise unless the kernel agrees with the plain expression on a few thousand values."""
     rows, cols = 19, 144
 
@@ -160,16 +163,16 @@ def _check(kernel: Kernel, job: Job, like: Tensor, reference: Reference) -> None
         """Multiples of 1/32 from -4 to 4, shuffled. They are exact in every dtype."""
         return (torch.arange(size, device=like.device) * stride % 257 - 128).float() / 32
 
-    inputs = [probe(rows * cols, 37).view(rows, -1).to(job.dtype)]
+    inputs = [probe(rows * cols, 37).view(rows, -1).to(spec.dtype)]
     inputs += [
-        probe(rows * cols * job.halves, stride).view(rows, -1).to(job.dtype)
-        for stride in (53, 71)[: len(job.inputs) - 1]
+        probe(rows * cols * spec.halves, stride).view(rows, -1).to(spec.dtype)
+        for stride in (53, 71)[: len(spec.inputs) - 1]
     ]
-    values = [probe(cols if job.per_column else 1, 11) / 16 + 0.75 + n / 8 for n in range(job.parameters)]
-    plan = layout.plan(inputs[0].shape, tuple(map(Tensor.stride, inputs)), 1, job.halves)
-    results = _run(kernel, plan, *_arrange(job, plan, inputs, False), values, len(inputs))
-    tolerance = max(2 * torch.finfo(job.dtype).eps, 1e-4)
-    for index, (result, expected) in enumerate(zip(results, reference(job, inputs, values), strict=True)):
-        slack = tolerance if index < len(job.outputs) else 0.01  # Sums cancel.
+    values = [probe(cols if spec.per_column else 1, 11) / 16 + 0.75 + n / 8 for n in range(spec.parameters)]
+    plan = layout.plan(inputs[0].shape, tuple(map(Tensor.stride, inputs)), 1, spec.halves)
+    results = _run(kernel, plan, *_arrange(spec, plan, inputs, False), values, len(inputs))
+    tolerance = max(2 * torch.finfo(spec.dtype).eps, 1e-4)
+    for index, (result, expected) in enumerate(zip(results, reference(spec, inputs, values), strict=True)):
+        slack = tolerance if index < len(spec.outputs) else 0.01  # Sums cancel.
         if not torch.allclose(result, expected, rtol=tolerance, atol=slack, equal_nan=True):
             raise ArithmeticError("it disagrees with the plain expression")

@@ -17,7 +17,7 @@ from actlab.kernels.expr import Expr, node, ordered, rewrite, symbol
 DTYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
-class Job(NamedTuple):
+class KernelSpec(NamedTuple):
     """All that decides a kernel's arithmetic."""
 
     graph: Expr
@@ -43,7 +43,7 @@ class Kernel(Protocol):
     def __call__(
         self, rows: int, cols: int, tensors: list[Tensor], steps: list[int], values: list[Tensor]
     ) -> Tensor | None:
-        """Run on the job's inputs and outputs, whose rows are `steps` apart, and its parameters' `values`.
+        """Run on the spec's inputs and outputs, whose rows are `steps` apart, and its parameters' `values`.
 
         Returns partial sums of the parameters' gradients, shaped (parameters, tiles, values), if it has any.
         """
@@ -63,10 +63,14 @@ class Program(NamedTuple):
 
 
 def emit(
-    job: Job, rules: Rules, syntax: Mapping[str, str], constant: Callable[[float], str], assignment: str
+    spec: KernelSpec,
+    rules: Rules,
+    syntax: Mapping[str, str],
+    constant: Callable[[float], str],
+    assignment: str,
 ) -> Program:
-    """The job in a language that lacks the operations in `rules` and writes the others as in `syntax`."""
-    stores, sums = _results(job)
+    """The spec in a language that lacks the operations in `rules` and writes the others as in `syntax`."""
+    stores, sums = _results(spec)
     roots = expand([*stores.values(), *sums], rules)
     names: dict[Expr, str] = {}
     varies: dict[Expr, bool] = {}
@@ -74,7 +78,7 @@ def emit(
     body: list[str] = []
     for expr in ordered(roots):
         if expr.op == "symbol":
-            names[expr], varies[expr] = expr.label, job.per_column or not expr.label.startswith("p")
+            names[expr], varies[expr] = expr.label, spec.per_column or not expr.label.startswith("p")
             continue
         names[expr], varies[expr] = f"v{len(names)}", any(varies[arg] for arg in expr.args)
         if expr.op == "constant":
@@ -83,24 +87,24 @@ def emit(
             code = syntax[expr.op].format(*(names[arg] for arg in expr.args))
         (body if varies[expr] else setup).append(assignment.format(names[expr], code))
     loads = [("x", "x", 0)]
-    loads += [(f"{tensor}{half}", tensor, half) for tensor in job.inputs[1:] for half in range(job.halves)]
+    loads += [(f"{tensor}{half}", tensor, half) for tensor in spec.inputs[1:] for half in range(spec.halves)]
     stored = [(names[root], *place) for root, place in zip(roots, stores, strict=False)]
     return Program(setup, loads, body, stored, [names[root] for root in roots[len(stores) :]])
 
 
-def _results(job: Job) -> tuple[dict[tuple[str, int], Expr], Sequence[Expr]]:
+def _results(spec: KernelSpec) -> tuple[dict[tuple[str, int], Expr], Sequence[Expr]]:
     x = symbol("x")
-    ys = [job.graph]
-    if job.halves == 2:
-        ys += rewrite([job.graph], lambda expr: node("neg", x) if expr is x else expr)
-    us = [symbol(f"u{half}") for half in range(job.halves * job.gated)]
-    if job.gated:
+    ys = [spec.graph]
+    if spec.halves == 2:
+        ys += rewrite([spec.graph], lambda expr: node("neg", x) if expr is x else expr)
+    us = [symbol(f"u{half}") for half in range(spec.halves * spec.gated)]
+    if spec.gated:
         ys = [y * u for y, u in zip(ys, us, strict=True)]
-    stores = {("y", half): y for half, y in enumerate(ys) if job.forward}
-    if not job.backward:
+    stores = {("y", half): y for half, y in enumerate(ys) if spec.forward}
+    if not spec.backward:
         return stores, []
-    seeds = [symbol(f"g{half}") for half in range(job.halves)]
-    dx, *rest = gradients(ys, seeds, [x, *us, *(symbol(f"p{index}") for index in range(job.parameters))])
+    seeds = [symbol(f"g{half}") for half in range(spec.halves)]
+    dx, *rest = gradients(ys, seeds, [x, *us, *(symbol(f"p{index}") for index in range(spec.parameters))])
     stores |= {("dx", 0): dx} | {("du", half): du for half, du in enumerate(rest[: len(us)])}
     return stores, rest[len(us) :]
 
