@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from actlab import UsageError
-from actlab.data.images import known, load_images, pickles
+from actlab.data.images import builtin, load_images
+from actlab.data.images.formats import pickles
 
 BATCHES = {
     "cifar10": [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"],
@@ -45,7 +46,7 @@ def name(request):
 
 @pytest.fixture
 def parts(name, noise):
-    classes = len(known.CLASSES[name])
+    classes = len(builtin.CLASSES[name])
     return {"train": (noise(100), np.arange(100) % classes), "test": (noise(100), np.arange(100) % classes)}
 
 
@@ -63,10 +64,10 @@ def batches(name, parts, folder, pickled=False):
             coarse = [labels // 5] if fine else []
             np.column_stack([*coarse, labels, rows]).astype(np.uint8).tofile(folder / f"{file}.bin")
     if pickled:
-        names = python2({f"{fine}label_names": list(known.CLASSES[name])})
+        names = python2({f"{fine}label_names": list(builtin.CLASSES[name])})
         (folder / ("meta" if fine else "batches.meta")).write_bytes(names)
     else:
-        text = "\ufeff" + "\r\n".join(known.CLASSES[name]) + "\r\n\r\n"
+        text = "\ufeff" + "\r\n".join(builtin.CLASSES[name]) + "\r\n\r\n"
         (folder / ("fine_label_names.txt" if fine else "batches.meta.txt")).write_bytes(text.encode())
     return folder
 
@@ -97,7 +98,7 @@ def every_form(name, parts, root):
         )
         pq.write_table(pa.table({"img": cells, **columns}), hub / f"{part}-00000-of-00001.parquet")
         for number, (image, label) in enumerate(zip(images, labels, strict=True)):
-            folder = root / "folders" / part / known.CLASSES[name][label]
+            folder = root / "folders" / part / builtin.CLASSES[name][label]
             folder.mkdir(parents=True, exist_ok=True)
             (folder / f"{number}.png").write_bytes(png(image))
     archives = [archived(binary, "copy.tgz"), archived(pickled, f"cifar-{name[5:]}-python.tar.gz")]
@@ -107,22 +108,22 @@ def every_form(name, parts, root):
 def test_every_form_is_the_same_set(name, parts, tmp_path, monkeypatch, contents):
     forms = every_form(name, parts, tmp_path)
     first = load_images(forms[0])
-    assert (first.builtin, first.classes) == (False, known.CLASSES[name])
+    assert (first.builtin, first.classes) == (False, builtin.CLASSES[name])
     assert contents(first.train.pixels, first.train.labels) == contents(*parts["train"])
     assert contents(first.test.pixels, first.test.labels) == contents(*parts["test"])
     larger = load_images(forms[0], 40)
 
     # A small stand-in is given the real set's place.
-    monkeypatch.setattr(known, "CIFAR_COUNTS", (100, 100))
+    monkeypatch.setattr(builtin, "CIFAR_COUNTS", (100, 100))
     if name == "cifar10":
-        monkeypatch.setitem(known.FINGERPRINTS, first.fingerprint, name)
+        monkeypatch.setitem(builtin.FINGERPRINTS, first.fingerprint, name)
     else:
         means = [images.mean(axis=(0, 1, 2)) / 255 for images, _ in parts.values()]
-        monkeypatch.setattr(known, "CIFAR100_MEANS", means)
+        monkeypatch.setattr(builtin, "CIFAR100_MEANS", means)
     for form in forms:
         for size, expected in ((None, first), (40, larger)):
             data = load_images(form, size)
-            assert (data.name, data.builtin, data.classes) == (name, True, known.CLASSES[name]), form
+            assert (data.name, data.builtin, data.classes) == (name, True, builtin.CLASSES[name]), form
             assert data.fingerprint == expected.fingerprint
             assert np.array_equal(data.train.pixels, expected.train.pixels)
             assert np.array_equal(data.test.labels, expected.test.labels)
@@ -157,7 +158,7 @@ def test_a_damaged_archive_is_named(name, parts, tmp_path):
 
 
 def test_a_root_with_two_sets_is_refused(noise, fill):
-    parts = dict.fromkeys(["train", "test"], (noise(10), np.arange(10)))
+    parts = {part: (noise(10), np.arange(10)) for part in ("train", "test")}
     root = fill(".", count=1)
     batches("cifar10", parts, root / "cifar-10-batches-py", pickled=True)
     batches("cifar100", parts, root / "cifar-100-python", pickled=True)
@@ -172,7 +173,7 @@ def test_a_pickle_is_never_run(noise, tmp_path):
         def __reduce__(self):
             return open, (str(tmp_path / "ran"), "w")
 
-    parts = dict.fromkeys(["train", "test"], (noise(10), np.arange(10)))
+    parts = {part: (noise(10), np.arange(10)) for part in ("train", "test")}
     folder = batches("cifar10", parts, tmp_path / "cifar", pickled=True)
     (folder / "test_batch").write_bytes(pickle.dumps({"data": Touch(), "labels": [0]}))
     with pytest.raises(UsageError, match="test_batch"):
@@ -205,7 +206,7 @@ def test_a_damaged_pickle_raises_only_value_error(data):
 
 
 def test_batches_without_class_names_go_by_number(noise, tmp_path):
-    parts = dict.fromkeys(["train", "test"], (noise(10), np.arange(10)))
+    parts = {part: (noise(10), np.arange(10)) for part in ("train", "test")}
     folder = batches("cifar10", parts, tmp_path / "cifar")
     (folder / "batches.meta.txt").write_text("\n")
     assert load_images(folder).classes == tuple("0123456789")

@@ -3,7 +3,6 @@
 import tarfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from hashlib import sha256
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from io import BytesIO
@@ -17,6 +16,7 @@ import pytest
 from PIL import Image
 
 from actlab import UsageError
+from actlab.data import messages
 from actlab.data.images import download, load_images
 from actlab.data.images.download import sources as real_sources
 
@@ -31,7 +31,8 @@ def published(images, labels):
         for image in images[rows]:
             Image.fromarray(image).save(file := BytesIO(), "PNG")
             cells.append({"bytes": file.getvalue(), "path": None})
-        pq.write_table(pa.table({"img": cells, "label": labels[rows]}), table)
+        padding = np.random.default_rng(0).bytes(100_000).hex()  # Several chunks long.
+        pq.write_table(pa.table({"img": cells, "label": labels[rows]}, metadata={"": padding}), table)
         files[name] = table.getvalue()
     records = np.column_stack([labels, images.transpose(0, 3, 1, 2).reshape(10, -1)]).astype(np.uint8)
     batches = {f"data_batch_{n + 1}.bin": records[n] for n in range(5)} | {"test_batch.bin": records[5:]}
@@ -45,22 +46,30 @@ def published(images, labels):
 
 @pytest.fixture
 def host(monkeypatch, noise, contents):
+    monkeypatch.setattr(download, "PAUSES", (0, 0))
     images, labels = noise(10), np.arange(10) % 5
     files, finished = published(images, labels), threading.Event()
-    host = SimpleNamespace(faults={}, requests=[], train=contents(images[:5], labels[:5]))
+    host = SimpleNamespace(
+        faults={}, requests=[], ranges=True, starts=[], train=contents(images[:5], labels[:5])
+    )
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             name = self.path.rsplit("/", 1)[1]
             host.requests.append(name)
             fault = host.faults.get(name)
+            if isinstance(fault, list):  # One for each attempt.
+                fault = fault.pop(0) if fault else None
             if fault == "hang up":
                 return
             body = b"<html>Sign in</html>" if fault == "page" else files[name]
-            self.send_response(404 if fault == "missing" else 200)
+            start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if host.ranges else 0
+            host.starts.append(start)
+            body = body[start:]
+            self.send_response({"missing": 404, "busy": 503}.get(fault, 206 if start else 200))
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
-            self.wfile.write(body[:100] if fault in ("cut", "stall") else body)
+            self.wfile.write(body[: len(body) * 2 // 3] if fault in ("cut", "stall") else body)
             if fault == "stall":
                 finished.wait(20)
 
@@ -70,8 +79,8 @@ def host(monkeypatch, noise, contents):
     def local(file):
         path = urlsplit(file.url).path
         checksum = sha256(files[path.rsplit("/", 1)[1]]).hexdigest()
-        return replace(
-            file, url=f"http://127.0.0.1:{server.server_port}{path}", checksum=f"sha256:{checksum}"
+        return file._replace(
+            url=f"http://127.0.0.1:{server.server_port}{path}", checksum=f"sha256:{checksum}"
         )
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
@@ -90,7 +99,8 @@ def cached():
     return sorted(path.name for path in folder.rglob("*") if path.is_file() and path.suffix != ".lock")
 
 
-def test_downloads_once_with_progress_on_stderr(host, capsys, contents):
+def test_downloads_once_with_progress_on_stderr(host, capsys, contents, monkeypatch):
+    monkeypatch.setattr(messages, "PROGRESS_SECONDS", 0)
     data = load_images("cifar10")
     assert (data.name, data.builtin) == ("cifar10", True)
     assert contents(data.train.pixels, data.train.labels) == host.train
@@ -108,18 +118,29 @@ def test_downloads_once_with_progress_on_stderr(host, capsys, contents):
         ("page", "checksum"),
         ("missing", "404"),
         ("cut", "cut off"),
-        ("stall", "nothing came for 1 s"),
+        ("stall", "nothing came for 0.3 s"),
         ("hang up", "no connection"),
     ],
 )
 def test_a_failing_source_gives_way_to_the_next(host, capsys, monkeypatch, contents, fault, reason):
     if fault == "stall":
-        monkeypatch.setattr(download, "STALL_SECONDS", 1)
+        monkeypatch.setattr(download, "STALL_SECONDS", 0.3)
     host.faults[TRAIN] = fault
     data = load_images("cifar10")
     assert contents(data.train.pixels, data.train.labels) == host.train
     assert reason in capsys.readouterr().err
-    assert (host.requests, cached()) == ([TRAIN, ARCHIVE], ["cifar10.npz"])
+    attempts = 1 if fault in ("page", "missing") else 3
+    assert (host.requests, cached()) == ([TRAIN] * attempts + [ARCHIVE], ["cifar10.npz"])
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+@pytest.mark.parametrize("fault", ["hang up", "busy", "cut"])
+def test_a_dropped_download_is_retried(host, contents, fault, ranges):
+    host.faults[TRAIN], host.ranges = ["cut", fault], ranges
+    data = load_images("cifar10")
+    assert contents(data.train.pixels, data.train.labels) == host.train
+    assert host.requests == [TRAIN] * 3 + [TEST]
+    assert (host.starts[-2] > 0) == ranges
 
 
 def test_when_all_fail_only_good_files_stay(host):

@@ -76,6 +76,8 @@ def test_labels_are_matched_by_name(fill):
         ("bus train test_tube", ("bus", "test_tube", "train"), 0, ""),
         ("train/bus train/train test/bus test/train", ("bus", "train"), 6, ""),
         ("train/a/images train/b/images test/a/images", ("a", "b"), 3, "no image of 'b'"),
+        ("train/a train/b test/unknown", ("a", "b"), 0, "Skipped 3 images outside"),
+        ("a/images b/images", ("a", "b"), 0, ""),
         (". a b", ("a", "b"), 0, "Skipped 3 images outside"),
     ],
 )
@@ -90,6 +92,15 @@ def test_layouts(fill, folders, classes, test, note):
     [
         (".", "not in class folders"),
         ("a", "only the class 'a'"),
+        (
+            "学習/cat 学習/dog テスト/cat テスト/dog",
+            "classes .* are 'テスト', '学習', or 'cat', 'dog' one level",
+        ),
+        ("x/x/cat x/x/dog y/y/Cat", "one level down"),
+        ("lernen/cat lernen/dog prüfen", "one level down"),
+        ("1/a 1/b 2/a 2/b 3/a 3/b 4/a 4/b", "one level down"),
+        ("train_images test_images", "no table that labels"),
+        ("train test1 extra", "no table that labels"),
         ("train test", "no train/ folder with class folders"),
         ("test/a test/b val/a val/b", "no train/ folder"),
         ("train/cat train/dog test/Cat", "lacks: 'Cat'. Did you mean 'cat'"),
@@ -102,6 +113,14 @@ def test_layouts(fill, folders, classes, test, note):
 def test_unclear_layouts_are_refused(fill, folders, message):
     with pytest.raises(UsageError, match=message):
         load_images(fill(*folders.split()))
+
+
+@pytest.mark.parametrize(
+    "folders", ["a/x a/y b/v b/w", "train/a/day train/a/night train/b/day train/b/night"]
+)
+def test_folders_inside_classes(fill, folders):
+    data = load_images(fill(*folders.split()))
+    assert (data.classes, len(data.train)) == (("a", "b"), 12)
 
 
 def test_what_is_skipped_is_noted(fill):
@@ -123,13 +142,25 @@ def test_a_copy_cannot_straddle_a_drawn_split(fill):
     assert "1 duplicate image" in data.notes[0]
 
 
-def test_copies_across_given_parts_and_classes_are_noted(fill):
+def test_a_copy_of_a_test_image_is_not_trained_on(fill):
     root = fill("train/a", "train/b", "test/a", "test/b")
-    shutil.copy(root / "train/a/0.png", root / "test/a/leak.png")
-    shutil.copy(root / "train/a/1.png", root / "train/b/clash.png")
-    clash, leak = load_images(root).notes
-    assert "1 image can be found in more than one class" in clash
-    assert leak.startswith("1 test image")
+    clean = load_images(root)
+    shutil.copy(root / "test/a/0.png", root / "train/a/leak.png")
+    Image.open(root / "test/a/1.png").save(root / "train/b/leak.bmp")
+    data = load_images(root)
+    assert data.fingerprint == clean.fingerprint
+    assert data.notes == ("Left out 2 training images that the test also holds.",)
+    shutil.copytree(root / "train/a", root / "test/a/all")
+    with pytest.raises(UsageError, match="Every training image of 'a' is also in 'test/'"):
+        load_images(root)
+
+
+def test_an_image_in_two_classes_cannot_straddle_a_drawn_split(fill):
+    root = fill("a", "b")
+    shutil.copy(root / "a/1.png", root / "b/clash.png")
+    data = load_images(root)
+    assert np.bincount(data.train.labels).tolist() == [2, 3]
+    assert data.notes == ("1 image can be found in more than one class: left out.",)
 
 
 def test_twelve_bit_images_are_noted(tmp_path, noise):

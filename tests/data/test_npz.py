@@ -4,14 +4,15 @@ import numpy as np
 import pytest
 
 from actlab import UsageError
-from actlab.data.images import arrays, load_images
+from actlab.data.images import load_images
+from actlab.data.images.formats import npz
 
 Y = np.arange(6) % 3
 
 
 @pytest.fixture
 def load(tmp_path, monkeypatch):
-    monkeypatch.setattr(arrays, "_SLICE_BYTES", 4 * 3072)  # Several slices, even for these few images.
+    monkeypatch.setattr(npz, "_SLICE_BYTES", 4 * 3072)  # Several slices, even for these few images.
 
     def load(*unnamed, **named):
         np.savez_compressed(tmp_path / "set.npz", *unnamed, **named)

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from actlab import UsageError
 from actlab.data.images import Images, ImageSet, load_images, split
-from actlab.data.images.order import in_canonical_order
 
 
 def numbered(sizes, test=None):
@@ -60,6 +59,14 @@ def test_a_limit_is_stratified_and_fixed():
     assert len(split(data, 0, "test", limit=10_000)[0]) == 902
 
 
+def test_a_copy_of_a_validation_image_is_not_tuned_on():
+    data = numbered([10, 10], test=numbered([1, 1]).train)
+    data.train.pixels[np.flatnonzero(data.train.labels == 0)[5:]] = 99
+    train, validation = split(data, 0, "validation")
+    assert (len(train), len(validation)) == (13, 4)
+    assert not ids(train) & ids(validation)
+
+
 def test_too_few_images_to_hold_out():
     with pytest.raises(UsageError, match="too few images"):
         split(numbered([2, 2]), 0, "validation")
@@ -70,8 +77,8 @@ def test_too_few_images_to_hold_out():
 def test_the_order_depends_on_content_alone(shuffle):
     pixels = (np.arange(12, dtype=np.uint8) // 2).reshape(12, 1, 1, 1)
     labels = np.arange(12)
-    ordered, _ = in_canonical_order(Images(pixels[shuffle], labels[shuffle]))
-    assert ordered.labels.tolist() == in_canonical_order(Images(pixels.copy(), labels))[0].labels.tolist()
+    ordered = Images(pixels[shuffle], labels[shuffle]).sort()
+    assert ordered.labels.tolist() == Images(pixels.copy(), labels.copy()).sort().labels.tolist()
     assert ordered.pixels.ravel().tolist() == (ordered.labels // 2).tolist()
 
 
@@ -87,6 +94,6 @@ def test_the_digits_never_change():
 def test_the_digits_need_no_heavy_import():
     code = (
         "import sys; from actlab.data.images import load_images; load_images('digits');"
-        "print(*{'torch', 'sklearn', 'pyarrow', 'pooch'} & set(sys.modules))"
+        "print(*{'torch', 'sklearn', 'pyarrow', 'requests'} & set(sys.modules))"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout.strip() == b""

@@ -13,7 +13,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from actlab.data.images.names import DATASETS as IMAGE_SETS
+from actlab.data.images import DATASETS as IMAGE_SETS
 from actlab.errors import UsageError, missing_path
 
 DATASETS = {"stdlib": "the source of Python's standard library: the default for --task text, offline"}

@@ -1,23 +1,28 @@
 """Fetches a CIFAR set once, and keeps it decoded so that later runs start at once."""
 
+import hashlib
 import os
 import shutil
 import sys
-from dataclasses import dataclass
+import time
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from platformdirs import user_cache_path
 
-from actlab.data.images.known import CIFAR_SIZE
-from actlab.data.images.locate import locate
+from actlab.common.files import atomic_write
+from actlab.data.images.builtin import CIFAR_SIZE
+from actlab.data.images.formats import read_path
+from actlab.data.messages import progress
 from actlab.errors import UsageError
 
 STALL_SECONDS = 30
+PAUSES = (1, 3)
+"""Seconds before each further attempt at a file."""
 
 
-@dataclass(frozen=True)
-class File:
+class File(NamedTuple):
     url: str
     checksum: str
 
@@ -51,11 +56,8 @@ def sources(name: str) -> list[list[File]]:
 
 
 def cached_path(name: str) -> Path:
-    return (
-        Path(os.environ.get("ACTLAB_CACHE") or user_cache_path("actlab")).expanduser()
-        / "data"
-        / f"{name}.npz"
-    )
+    cache = Path(os.environ.get("ACTLAB_CACHE") or user_cache_path("actlab")).expanduser()
+    return cache / "data" / f"{name}.npz"
 
 
 def fetch(name: str) -> Path:
@@ -70,8 +72,11 @@ def fetch(name: str) -> Path:
         with FileLock(target.with_suffix(".lock")):
             if not target.exists():  # Another process may have fetched it while this one waited.
                 work = target.with_suffix(".download")
-                _store(_download(name, work), work / target.name)
-                (work / target.name).replace(target)
+                splits = read_path(_download(name, work)).splits
+                arrays = {f"x_{key}": split.decode(CIFAR_SIZE) for key, split in splits.items()}
+                arrays |= {f"y_{key}": split.labels for key, split in splits.items()}
+                with atomic_write(target) as draft, draft.open("wb") as file:
+                    np.savez(file, **arrays)  # type: ignore[arg-type]
                 shutil.rmtree(work)
     except OSError as error:
         raise UsageError(
@@ -83,54 +88,65 @@ def fetch(name: str) -> Path:
 
 def _download(name: str, work: Path) -> Path:
     """The folder of the first source whose files all pass their checksums. Files that passed before stay."""
-    import pooch
-    import requests
-
-    failures = []
+    failures = ""
     for number, files in enumerate(sources(name)):
         folder = work / f"source{number}"
-        names = [file.url.rsplit("/", 1)[1] for file in files]
-        for left in folder.glob("*"):
-            if left.name not in names:  # Half a file, from a process that was killed.
-                left.unlink()
-        downloader = pooch.HTTPDownloader(progressbar=True, chunk_size=2**15, timeout=STALL_SECONDS)
-        try:
-            for file, file_name in zip(files, names, strict=True):
-                pooch.retrieve(file.url, file.checksum, file_name, folder, downloader=downloader)
-            return folder if len(files) > 1 else folder / names[0]
-        except requests.HTTPError as error:
-            reason = str(error).split(" for url")[0]
-        except requests.exceptions.SSLError:
-            reason = "its certificate is not trusted"
-        except requests.exceptions.ChunkedEncodingError:
-            reason = "the download was cut off"
-        except requests.RequestException as error:
-            reason = f"nothing came for {STALL_SECONDS} s" if "timed out" in str(error) else "no connection"
-        except ValueError:
-            reason = "the file failed its checksum"
-        failures.append(f"{file.url}: {reason}")
-        print(f"Could not download {failures[-1]}.", file=sys.stderr)
-    tried = "".join(f"\n  {failure}" for failure in failures)
+        folder.mkdir(parents=True, exist_ok=True)
+        for file in files:
+            if reason := _retrieve(file, folder / file.url.rpartition("/")[2]):
+                failures += f"\n  {file.url}: {reason}"
+                print(f"Could not download {file.url}: {reason}.", file=sys.stderr)
+                break
+        else:
+            return folder
     raise UsageError(
         f"Could not download {name}. Give a copy that you have with --data PATH, or use --quick, "
-        f"which needs no network. Tried:{tried}"
+        f"which needs no network. Tried:{failures}"
     )
 
 
-def _store(source: Path, path: Path) -> None:
-    parts = locate(source).parts
-    train, test = parts["train"], parts["test"]
-    try:
-        with path.open("wb") as file:
-            np.savez(
-                file,
-                x_train=train.read(CIFAR_SIZE),
-                y_train=train.labels,
-                x_test=test.read(CIFAR_SIZE),
-                y_test=test.labels,
+def _retrieve(file: File, path: Path) -> str | None:
+    """Downloads to `path`, or says why it could not. A download that breaks off goes on where it stopped."""
+    import requests  # Slow to import.
+
+    if path.exists():
+        return None
+    print(f"Downloading {file.url}", file=sys.stderr)
+    part, pauses = path.with_suffix(".part"), iter(PAUSES)
+    part.write_bytes(b"")
+    while True:
+        have = part.stat().st_size
+        headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={have}-"} if have else {})
+        try:
+            with requests.get(file.url, headers=headers, stream=True, timeout=STALL_SECONDS) as reply:
+                reply.raise_for_status()
+                kept = have if reply.status_code == 206 else 0  # A server may ignore the range.
+                total = kept + int(reply.headers.get("Content-Length", -kept))
+                with part.open("ab" if kept else "wb") as out, progress(path.name, total, kept) as advance:
+                    for chunk in reply.iter_content(2**15):
+                        advance(out.write(chunk))
+            break
+        except requests.HTTPError:
+            reason, again = (
+                f"{reply.status_code} {reply.reason}",
+                reply.status_code in (429, *range(500, 600)),
             )
-            file.flush()
-            os.fsync(file.fileno())
-    except BaseException:
-        path.unlink(missing_ok=True)
-        raise
+        except requests.exceptions.SSLError as error:
+            again = "CERTIFICATE" not in str(error)
+            reason = "the download was cut off" if again else "its certificate is not trusted"
+        except requests.exceptions.ChunkedEncodingError:
+            reason, again = "the download was cut off", True
+        except requests.RequestException as error:
+            reason = f"nothing came for {STALL_SECONDS} s" if "timed out" in str(error) else "no connection"
+            again = True
+        if not again or (pause := next(pauses, None)) is None:
+            part.unlink()
+            return reason
+        print(f"Trying again: {reason}.", file=sys.stderr)
+        time.sleep(pause)
+    algorithm, _, expected = file.checksum.partition(":")
+    if hashlib.new(algorithm, part.read_bytes(), usedforsecurity=False).hexdigest() != expected:
+        part.unlink()
+        return "the file failed its checksum"
+    part.replace(path)
+    return None

@@ -4,6 +4,7 @@ from actlab.errors import UsageError
 
 MOST_IMAGES = 2_000_000
 MOST_BYTES = 8 * 2**30
+MOST_TAR_BYTES = 2 * 2**30
 SIZES = range(9, 513)
 """Whitening and three pools bring the smallest down to one pixel."""
 DEFAULT_SIZE = 32

@@ -1,19 +1,19 @@
 """From image files, in any mode and size, to upright square RGB pixels."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from io import BytesIO, FileIO
-from itertools import islice
+from io import BytesIO
+from itertools import batched
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
-from tqdm import tqdm
 
-from actlab.data.images.parts import counted
+from actlab.common.wording import plural
+from actlab.data.messages import progress
 from actlab.errors import UsageError
 
 SUFFIXES = {
@@ -27,15 +27,9 @@ SUFFIXES = {
     "JPEG2000": (".jp2",),
     "AVIF": (".avif",),
 }
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+# By EXIF orientation. `ImageOps.exif_transpose` also rewrites the EXIF data, and fails where that is damaged.
+_TURNS = "FLIP_LEFT_RIGHT ROTATE_180 FLIP_TOP_BOTTOM TRANSPOSE ROTATE_270 TRANSVERSE ROTATE_90"
+_UPRIGHT = {orientation: Image.Transpose[turn] for orientation, turn in enumerate(_TURNS.split(), 2)}
 _FILES_AT_ONCE = 256
 # Below this, a file's time goes to Python rather than to the decoder, and threads only fight for the GIL.
 _THREADED_FILE_BYTES = 8192
@@ -66,35 +60,34 @@ def to_pixels(image: Image.Image, size: int) -> NDArray[np.uint8]:
     return np.frombuffer(image.tobytes(), np.uint8).reshape(size, size, 3)
 
 
-def read_images(files: Iterable[tuple[str, str | bytes]], count: int, size: int) -> NDArray[np.uint8]:
-    """Decodes `count` pairs of a name and a path or bytes. One error names the files that are damaged."""
+def read_images(files: Iterable[tuple[str, Callable[[], bytes]]], count: int, size: int) -> NDArray[np.uint8]:
+    """Decodes `count` files, each a name and a function that reads it. One error names all damaged ones."""
     pixels = np.empty((count, size, size, 3), np.uint8)
     faults: list[str] = []
 
-    def read(job: tuple[int, tuple[str, str | bytes]]) -> None:
-        row, (name, file) = job
+    def decode(job: tuple[int, tuple[str, Callable[[], bytes]]]) -> int:
+        row, (name, read) = job
         try:
-            if isinstance(file, str):
-                # One read of the whole file is quicker than Pillow's many small ones.
-                with FileIO(file) as stream:
-                    file = stream.readall()
-            pixels[row] = read_image(file, size)
+            pixels[row] = read_image(content := read(), size)
+            return len(content)
         except UnidentifiedImageError:
             faults.append(f"{name!r}: not an image in a known format")
         except Exception as error:  # Pillow's decoders raise many kinds on damaged input.
             faults.append(f"{name!r}: {error}")
+        return 0
 
-    jobs = enumerate(files)
-    progress = tqdm(total=count, desc="Reading images", unit=" images", delay=2, mininterval=1, leave=False)
-    with progress, ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-        while batch := list(islice(jobs, _FILES_AT_ONCE)):
-            large = any(_length(file) > _THREADED_FILE_BYTES for _, (_, file) in batch[::32])
-            list(pool.map(read, batch) if large else map(read, batch))
-            progress.update(len(batch))
+    with (
+        progress("Reading images", count) as advance,
+        ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool,
+    ):
+        for batch in batched(enumerate(files), _FILES_AT_ONCE):
+            large = decode(batch[0]) > _THREADED_FILE_BYTES
+            list((pool.map if large else map)(decode, batch[1:]))
+            advance(len(batch))
     if faults:
         shown = "".join(f"\n  {fault}" for fault in sorted(faults)[:10])
         more = f"\n  and {len(faults) - 10:,} more" if len(faults) > 10 else ""
-        raise UsageError(f"Cannot read {counted(len(faults), 'image')}. Replace or remove:{shown}{more}")
+        raise UsageError(f"Cannot read {plural(len(faults), 'image')}. Replace or remove:{shown}{more}")
     return pixels
 
 
@@ -119,13 +112,6 @@ def _formats() -> tuple[str, ...]:
     """Formats are told by content, among these alone: Pillow would hand PostScript to Ghostscript."""
     Image.init()
     return tuple(name for name in SUFFIXES if name in Image.OPEN)
-
-
-def _length(file: str | bytes) -> int:
-    try:
-        return len(file) if isinstance(file, bytes) else Path(file).stat().st_size
-    except OSError:
-        return 0  # Decoding will name it.
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:

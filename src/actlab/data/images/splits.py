@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from actlab.data.images.sets import Images, ImageSet
+from actlab.data.images.dataset import Images, ImageSet
 from actlab.errors import UsageError, unknown
 
 HELD_OUT_SHARE = 0.2
@@ -41,6 +41,8 @@ def split(
 
     if which == "validation":
         held_out, scored = test | validation, data.train.take(validation)
+        if data.test is not None and not data.builtin:  # Only then can the training images hold copies.
+            held_out |= np.isin(data.train.hashes, scored.hashes)
     else:
         held_out, scored = test, data.train.take(test) if data.test is None else data.test
     if not len(scored):

@@ -1,0 +1,102 @@
+"""The files of a folder or an archive, behind one interface. Nothing is unpacked to disk."""
+
+import os
+import tarfile
+import zlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from io import BytesIO
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from actlab.data.files import is_clutter, walk
+from actlab.data.images import limits
+from actlab.data.images.pixels import SUFFIXES, read_images
+from actlab.data.images.raw import RawSplit
+from actlab.errors import UsageError
+
+TAR_SUFFIXES = (".tar.gz", ".tgz", ".tar", ".tar.xz", ".tar.bz2")
+_IMAGE_SUFFIXES = tuple(suffix for suffixes in SUFFIXES.values() for suffix in suffixes)
+
+
+@dataclass
+class Source:
+    given: Path
+    """The path that the user gave."""
+    root: Path
+    """What the names start from: the folder, the archive, or a lone file's folder."""
+    names: list[str]
+    """Such as `train/cat/1.png`. A folder's name ends with a slash."""
+    open: Callable[[str], IO[bytes]]
+
+    @cached_property
+    def images(self) -> list[str]:
+        return sorted(name for name in self.names if name.lower().endswith(_IMAGE_SUFFIXES))
+
+    def ending(self, *suffixes: str) -> list[str]:
+        return sorted(name for name in self.names if name.lower().endswith(suffixes))
+
+    def quoted(self, name: str) -> str:
+        """A file's whole path, for messages."""
+        return repr(str(self.root / name))
+
+    def read(self, name: str) -> bytes:
+        with self.open(name) as file:
+            return file.read()
+
+    def split(self, title: str, images: list[str], labels: Iterable[str]) -> RawSplit:
+        def decode(size: int) -> np.ndarray:
+            files = ((f"{self.root}{os.sep}{name}", partial(self.read, name)) for name in images)
+            return read_images(files, len(images), size)
+
+        return RawSplit(title, np.array(list(labels), str), decode)
+
+
+def open_source(path: Path) -> Source:
+    if path.is_dir():
+        return Source(path, path, _listed(walk(path), path), partial(_open_file, path))
+    if path.name.lower().endswith(TAR_SUFFIXES):
+        contents = _read_tar(path)
+        return Source(path, path, _listed(contents, path), lambda name: BytesIO(contents[name]))
+    if path.suffix.lower() in (".zip", ".7z", ".rar", ".xz", ".bz2"):
+        raise UsageError(f"{str(path)!r} is an archive that is not read. Unpack it, and give the folder.")
+    return Source(path, path.parent, [path.name], partial(_open_file, path.parent))
+
+
+def _open_file(folder: Path, name: str) -> IO[bytes]:
+    return open(os.path.join(folder, name), "rb")  # noqa: PTH118, PTH123  A Path for each image is slow.
+
+
+def _listed(names: Iterable[str], path: Path) -> list[str]:
+    listed, images = [], 0
+    for name in names:
+        listed.append(name)
+        images += name.lower().endswith(_IMAGE_SUFFIXES)
+        limits.check_count(images)
+        if len(listed) - images > limits.MOST_IMAGES:
+            raise UsageError(f"{str(path)!r} holds too many other files. Give the data's own folder.")
+    return listed
+
+
+def _read_tar(path: Path) -> dict[str, bytes]:
+    """A compressed tar file can only be read from its start, so it is held in memory."""
+    contents, total = {}, 0
+    try:
+        with tarfile.open(path) as archive:
+            for member in archive:
+                total += member.size
+                if max(total, path.stat().st_size) > limits.MOST_TAR_BYTES:
+                    raise UsageError(
+                        f"{str(path)!r} is too large to read packed. Unpack it, and give the folder."
+                    )
+                name = member.name.removeprefix("./").lstrip("/")
+                if member.isfile() and not any(map(is_clutter, name.split("/"))):
+                    contents[name] = archive.extractfile(member).read()  # type: ignore[union-attr]
+            archive.fileobj.read(2**20)  # gzip checks its sum only at the very end.
+    except (tarfile.TarError, EOFError, zlib.error, OSError) as error:
+        reason = str(error).splitlines()[0].rstrip(":")
+        raise UsageError(f"Cannot read {str(path)!r} ({reason}). Download it again.") from error
+    return contents
