@@ -7,6 +7,7 @@ Each form of the whole set must come back recognised as CIFAR-10.
 """
 
 import pickle
+import shutil
 import sys
 import tarfile
 import time
@@ -74,6 +75,10 @@ def write_folders(source, path):
             (path / part / str(label) / f"{number}.png").write_bytes(png(image))
 
 
+def write_zip(source, path):
+    shutil.make_archive(path.with_suffix(""), "zip", path.with_suffix(""))
+
+
 def write_photos(source, path):
     """12-megapixel JPEG files of a camera's size: mosaics of CIFAR's images, scaled up."""
     tiles = images(records(source, TRAIN[:1]))
@@ -91,6 +96,7 @@ WRITERS = {
     "cifar.npz": write_npz,
     "parquet": write_parquet,
     "folders": write_folders,
+    "folders.zip": write_zip,
     "photos": write_photos,
 }
 

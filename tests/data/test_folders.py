@@ -91,7 +91,7 @@ def test_layouts(fill, folders, classes, test, note):
     ("folders", "message"),
     [
         (".", "not in class folders"),
-        ("a", "only the class 'a'"),
+        ("a", "not in class folders .two or more., and no table"),
         (
             "学習/cat 学習/dog テスト/cat テスト/dog",
             "classes .* are 'テスト', '学習', or 'cat', 'dog' one level",
@@ -195,12 +195,12 @@ def test_names_and_paths(fill, tmp_path, monkeypatch):
     assert "./digits" in load_images("digits").notes[0]
     assert load_images("./digits").name == load_images(Path("digits")).name == "digits (local)"
     Path("nothing").mkdir()
-    Path("set.zip").touch()
+    Path("set.7z").touch()
     for source, message in {
         "cifar-10": "Did you mean 'cifar10'",
         "nothin": "Did you mean 'nothing'",
         "nothing": "Found no images",
-        "set.zip": "Unpack it",
+        "set.7z": "Unpack it",
         "": "empty",
     }.items():
         with pytest.raises(UsageError, match=message):

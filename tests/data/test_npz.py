@@ -116,6 +116,7 @@ def test_bad_arrays(load, noise):
         ({"foo": x, "bar": Y}, "among 'foo', 'bar'"),
         ({}, "Cannot find"),
         ({"x": x[:0], "y": Y[:0]}, "no images"),
+        ({"x": x, "y": Y * 0}, "only the class '0'"),
         ({"x": x, "y": Y[:5]}, "5 labels"),
         ({"x": x, "y": Y / 2}, "whole numbers"),
         ({"x": x, "y": np.ones((6, 3))}, "not one-hot"),

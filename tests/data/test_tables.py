@@ -45,7 +45,7 @@ def test_parquet_and_one_column(tmp_path):
         ("csv", "a,b\n1,é\n", "cp1252", "Save it as UTF-8"),
         ("csv", "a,b\n1,2\n", "utf-16-le", "Save it as UTF-8"),
         ("jsonl", '{"a": 1}\n{"a": ', "utf-8", "line 2, is not whole JSON"),
-        ("jsonl", "[1]", "utf-8", "line 1, is not a JSON object"),
+        ("jsonl", "1", "utf-8", "line 1, is not a JSON object"),
         ("parquet", "version https://git-lfs", "utf-8", "git lfs pull"),
         ("xlsx", "", "utf-8", "Give one of these: .csv"),
     ],

@@ -1,12 +1,23 @@
+import csv
+import gzip
+import json
+
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import actlab
 from actlab.data import text as data
+from actlab.data.repeats import WINDOW, without_repeats
 from actlab.data.text import BLOCK, load_text
 from actlab.errors import UsageError
 
 TEXT = "".join(f"{number} 二乗した ReLU を試してみた\n" for number in range(2000))
+LINES = TEXT.splitlines(keepends=True)
+DOCUMENTS = ["".join(LINES[start : start + 4]) for start in range(0, 2000, 4)]
 
 
 def saved(path, text=TEXT, encoding="utf-8"):
@@ -75,17 +86,112 @@ def test_an_empty_name_is_not_the_working_folder():
         load_text("")
 
 
-def test_results_stored_among_the_text_do_not_change_it(tmp_path):
+def halve(make_activation, seed):
+    import torch
+
+    return float(make_activation()(torch.tensor([0.5])).sum()) + seed
+
+
+def test_actlab_never_trains_on_its_own_output(tmp_path, capfd):
     before = load_text(saved(tmp_path / "a.txt").parent)
     for _ in range(2):
-        actlab.compare(["gelu"], train=lambda make, seed: 1, seeds=1, out=tmp_path / "runs")
+        result = actlab.compare(["gelu", "relu2"], train=halve, seeds=2, out=tmp_path / "runs")
+    record = next((tmp_path / "runs").glob("gelu*.json"))
+    saved(tmp_path / "runs" / "logs" / "0.txt", "step 1")
+    saved(record.with_suffix(".log"), "step 2")
+    outputs = {
+        "record": record.read_text(),
+        "page": (tmp_path / "runs" / "report.html").read_text(),
+        "stdout": str(result),
+        "stderr": capfd.readouterr().err,
+        "json": json.dumps(result.to_dict()),
+        "not yet written": "",
+    }
+    for name, text in outputs.items():
+        saved(tmp_path / "elsewhere" / name, text)
+    result.to_csv(tmp_path / "table.csv")
     after = load_text(tmp_path)
-    assert (after.fingerprint, after.notes) == (before.fingerprint, ())
+    assert after.fingerprint == before.fingerprint
+    assert after.notes[0].startswith(f"Files that actlab wrote were left out: {len(outputs)},")
+    with pytest.raises(UsageError, match="own output"):
+        load_text(tmp_path / "table.csv")
 
 
 def test_a_linked_folder_is_read_once(tmp_path):
-    saved(tmp_path / "book" / "a.txt")
-    (tmp_path / "book" / "b").symlink_to(saved(tmp_path / "more" / "b.txt").parent)
+    saved(tmp_path / "book" / "a.txt", "".join(LINES[:900]))
+    (tmp_path / "book" / "b").symlink_to(saved(tmp_path / "more" / "b.txt", "".join(LINES[900:])).parent)
     (tmp_path / "more" / "back").symlink_to(tmp_path / "book")
-    whole = saved(tmp_path / "whole.txt", 2 * TEXT)
-    assert load_text(tmp_path / "book").fingerprint == load_text(whole).fingerprint
+    assert load_text(tmp_path / "book").fingerprint == load_text(saved(tmp_path / "whole.txt")).fingerprint
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        [TEXT, TEXT],
+        [TEXT, "\ufeff" + TEXT.replace("\n", "\r\n")],
+        [TEXT, "".join(LINES[500:700])],
+        ["".join(LINES[:700]), TEXT],
+        ["".join(LINES[:1200]), "".join(LINES[800:])],
+        [TEXT * 3],
+        ["".join(LINES[:1000] + LINES[100:120] + LINES[1000:])],
+    ],
+    ids=range(7),
+)
+def test_duplicates_count_once(files, tmp_path):
+    for number, text in enumerate(files):
+        saved(tmp_path / "book" / f"{number}.txt", text)
+    corpus = load_text(tmp_path / "book")
+    assert corpus.fingerprint == load_text(saved(tmp_path / "whole.txt")).fingerprint
+    assert "repeated text" in corpus.notes[0]
+
+
+@settings(derandomize=True, max_examples=50, deadline=None)
+@given(st.lists(st.tuples(st.integers(0, 9000), st.integers(1, 3000)), max_size=8), st.sampled_from("\n "))
+def test_no_long_passage_stays_twice_and_none_is_lost(slices, separator):
+    words = [f"{number}語{separator}" for number in range(10_000, 20_000)]
+    text = "".join("".join(words[start : start + length]) for start, length in slices)
+    kept = without_repeats(text.encode())
+    windows = [kept[start : start + 2 * WINDOW] for start in range(0, len(kept) - 2 * WINDOW, 997)]
+    assert all(kept.count(window) == 1 for window in windows)
+    lost = set(text.split()) - set(kept.decode().split())
+    assert len(lost) <= (0 if separator == "\n" else 2 * len(slices))  # A cut may fall inside a word.
+
+
+def test_text_that_is_all_repeats_is_refused(tmp_path):
+    with pytest.raises(UsageError, match=r"holds 6 bytes .* 59,994 bytes of repeated text"):
+        load_text(saved(tmp_path / "a.txt", "To be\n" * 10_000))
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.json", "list.json", "a.parquet", "a.csv"])
+def test_a_table_gives_its_text_field(name, tmp_path):
+    texts = [*(text.replace("\n", "\r\n") for text in DOCUMENTS), None, DOCUMENTS[7]]
+    rows, path = [{"id": f"n{n}", "text": text} for n, text in enumerate(texts)], tmp_path / "set" / name
+    saved(path, json.dumps(rows) if name == "list.json" else "\n".join(map(json.dumps, rows)))
+    if name.endswith("gz"):
+        path.write_bytes(gzip.compress(path.read_bytes()))
+    elif name.endswith("parquet"):
+        pq.write_table(pa.Table.from_pylist(rows), path)
+    elif name.endswith("csv"):
+        with path.open("w", encoding="utf-8", newline="") as file:
+            csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])
+    saved(tmp_path / "set" / "metrics.jsonl", '{"loss": 2}\n')
+    clean = load_text(saved(tmp_path / "whole.txt")).fingerprint
+    assert load_text(path).fingerprint == load_text(path.parent).fingerprint == clean
+
+
+def test_the_text_field_is_the_only_one_or_is_asked_for(tmp_path):
+    def lines(row):
+        return saved(tmp_path / "set" / "a.jsonl", "\n".join(json.dumps(row(text)) for text in DOCUMENTS))
+
+    clean = load_text(saved(tmp_path / "whole.txt")).fingerprint
+    assert load_text(lines(lambda text: {"id": 1, "story": text})).fingerprint == clean
+    for row in (lambda text: {"id": "a", "story": text}, lambda text: {"id": "a", "story": [text]}):
+        with pytest.raises(UsageError, match=r"text field .* among 'id', 'story'"):
+            load_text(lines(row).parent)
+    with pytest.raises(UsageError, match="line 2, has no string in 'text'"):
+        load_text(saved(tmp_path / "b.jsonl", '{"text": "a"}\n{"txt": "b"}'))
+
+
+def test_other_json_and_csv_files_are_plain_text(tmp_path):
+    for name, text in (("a.json", json.dumps({"a": LINES}, indent=1)), ("a.csv", TEXT.replace(" ", ","))):
+        assert text.encode().startswith(load_text(saved(tmp_path / name, text)).blocks.tobytes())

@@ -91,20 +91,15 @@ def _regular_rows(lines: list[str], delimiter: str) -> int:
     return max((times for width, times in widths.items() if width > 1), default=0)
 
 
-def _json_lines(stream: IO[bytes], name: str) -> Iterator[Row]:
-    for number, line in enumerate(_lines(stream), 1):
-        if line := line.lstrip("\ufeff").strip():
-            yield _object(_parsed(line, name, number), name, f"line {number}")
-
-
 def _json(stream: IO[bytes], name: str) -> Iterator[Row]:
-    """A list of objects, or JSON Lines under this suffix, as pandas and Hugging Face write them."""
-    content = stream.read()
-    if not content.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"["):
-        yield from _json_lines(io.BytesIO(content), name)
-        return
-    for number, value in enumerate(_parsed(content.decode("utf-8-sig"), name, 1), 1):
-        yield _object(value, name, f"row {number}")
+    """An object on each line, or one list of objects: both are published under either suffix."""
+    lines = _lines(stream)
+    for number, line in enumerate(lines, 1):
+        if line.lstrip().startswith("["):
+            for row, value in enumerate(_parsed(line + "".join(lines), name, number), 1):
+                yield _object(value, name, f"row {row}")
+        elif line := line.lstrip("\ufeff").strip():
+            yield _object(_parsed(line, name, number), name, f"line {number}")
 
 
 def _parsed(text: str, name: str, line: int) -> Any:
@@ -113,7 +108,7 @@ def _parsed(text: str, name: str, line: int) -> Any:
     except json.JSONDecodeError as error:
         raise UsageError(
             f"{name}, line {line + error.lineno - 1}, is not whole JSON ({error.msg}). "
-            "Write one object on each line, or a list of objects in a .json file."
+            "Write one object on each line, or a list of objects."
         ) from error
 
 
@@ -132,8 +127,8 @@ def _parquet(stream: IO[bytes], name: str) -> Iterator[Row]:
 READERS: dict[str, Callable[[IO[bytes], str], Iterator[Row]]] = {
     ".csv": _csv,
     ".tsv": _csv,
-    ".jsonl": _json_lines,
-    ".ndjson": _json_lines,
+    ".jsonl": _json,
+    ".ndjson": _json,
     ".json": _json,
     ".parquet": _parquet,
 }

@@ -1,7 +1,5 @@
-"""Text from a file, a folder or Python's standard library, as UTF-8 bytes in three parts."""
+"""Text from a file, a folder or Python's standard library, as UTF-8 bytes in three splits."""
 
-import os
-import re
 import sysconfig
 import tokenize
 from collections.abc import Iterator
@@ -13,18 +11,19 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from actlab.common.wording import plural
+from actlab.data.documents import NoTextFieldError, is_binary, read_documents
+from actlab.data.files import walk
 from actlab.data.images import DATASETS as IMAGE_SETS
+from actlab.data.messages import IMAGE_HINT
+from actlab.data.own_output import HEAD_BYTES, is_own_output, without_runs
+from actlab.data.repeats import without_repeats
 from actlab.errors import UsageError, missing_path
 
 DATASETS = {"stdlib": "the source of Python's standard library: the default for --task text, offline"}
 BLOCK = 1024
 LEAST_BYTES, MOST_BYTES = 20 * BLOCK, 2 << 30
-_TEXT_SUFFIXES = {".txt", ".text", ".md", ".rst", ".tex", ".csv", ".tsv", ".json", ".jsonl", ".html", ".xml"}
-_NOT_OURS = {"site-packages", "dist-packages", "test", "tests", "idlelib", "encodings", "pydoc_data"}
-_CLUTTER = {"__pycache__", "__MACOSX", "node_modules", "Thumbs.db", "desktop.ini"}
-_RECORD = re.compile(r".*-(test|tune|equal_time)-\d+-[0-9a-f]{20}(-error)?(-\d+)?\.json")
-_RESULT = re.compile(rf"{_RECORD.pattern}|report\.html|weights\.(pt|meta)|[0-9a-f]{{12}}\.reused")
-_IMAGE_HINT = "To train on images, leave out --task text."
+_NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idlelib", "encodings", "pydoc_data"}
 
 Bytes = NDArray[np.uint8]
 
@@ -51,87 +50,95 @@ class Corpus:
 
 
 def load_text(source: str | Path) -> Corpus:
+    """The text of `stdlib`, a file or a folder. What a file or folder repeats counts once."""
     if source == "":
         raise UsageError("The data's name is empty. Give a text file or folder, or stdlib.")
+    path, notes = Path(source).expanduser(), list[str]()
     try:
-        return _load(source)
+        if source == "stdlib":
+            name, text = "stdlib", b"".join(map(_encoded, _standard_library()))
+        elif path.exists():
+            name, text = path.resolve().name, _distinct(_documents(path, notes), path, notes)
+        elif source in IMAGE_SETS:
+            raise UsageError(f"{source!r} is a set of images. {IMAGE_HINT}")
+        else:
+            raise missing_path("text file or folder", path, DATASETS)
     except OSError as error:
-        raise UsageError(f"Cannot read {str(error.filename or source)!r}: {error.strerror}.") from error
-
-
-def _load(source: str | Path) -> Corpus:
-    path, notes, binary = Path(source).expanduser(), [], []
-    if source == "stdlib":
-        name, parts = "stdlib", _standard_library()
-    elif not path.exists():
-        if source in IMAGE_SETS:
-            raise UsageError(f"{source!r} is a set of images. {_IMAGE_HINT}")
-        raise missing_path("text file or folder", path, DATASETS)
-    else:
-        name, files = path.resolve().name, list(_files(path, _CLUTTER)) if path.is_dir() else [path]
-        binary = [file for file in files if file != path and _is_binary(file)]
-        files = sorted(set(files) - set(binary), key=lambda file: file.parts)
-        if sum(file.stat().st_size for file in files) > MOST_BYTES:
-            raise UsageError(
-                f"{name!r} holds more than {MOST_BYTES >> 30} GiB, the limit. Pass a part of it."
-            )
-        if binary:
-            notes.append(
-                f"Files that are not text were left out: {len(binary):,}, such as {binary[0].name!r}."
-            )
-        parts = map(_read, files)
-    text = b"".join(part.rstrip("\n").encode() + b"\n" for part in parts)
+        raise UsageError(
+            f"Cannot read {str(error.filename or source)!r}: {error.strerror or error}."
+        ) from error
     if len(text) < LEAST_BYTES:
         short = f"{name!r} holds {len(text):,} bytes of text. Training needs at least {LEAST_BYTES:,}."
-        raise UsageError(" ".join([short, *notes, _IMAGE_HINT]) if binary else short)
+        raise UsageError(" ".join([short, *notes, *([] if text else [IMAGE_HINT])]))
     blocks = np.frombuffer(text, np.uint8, len(text) // BLOCK * BLOCK).reshape(-1, BLOCK)
     return Corpus(name, blocks, sha256(blocks.data).hexdigest()[:16], tuple(notes))
 
 
-def _files(folder: Path, skipped: set[str]) -> Iterator[Path]:
-    root, seen = folder.resolve(), set()
-    for parent, folders, files in os.walk(folder, onerror=_raise, followlinks=True):
-        real = Path(parent).resolve()
-        inward = Path(parent) != folder and Path(parent).is_symlink() and real.is_relative_to(root)
-        if inward or real in seen:  # a second way to the same files
-            folders.clear()
-            continue
-        seen.add(real)
-        # With `--data .` the results lie among the text, and would change it from one command to the next.
-        if any(map(_RECORD.fullmatch, files)):
-            files = [name for name in files if not _RESULT.fullmatch(name)]
-        for names in (folders, files):
-            names[:] = sorted(name for name in names if name not in skipped and not name.startswith("."))
-        yield from filter(Path.is_file, (Path(parent, name) for name in files))
-
-
-def _raise(error: OSError) -> None:
-    raise error
+def _encoded(document: str) -> bytes:
+    return document.rstrip("\n").encode(errors="replace") + b"\n"  # JSON can hold half of a character.
 
 
 def _standard_library() -> Iterator[str]:
-    for file in _files(Path(sysconfig.get_path("stdlib")), _NOT_OURS):
-        if file.suffix == ".py":
-            with tokenize.open(file) as source:
-                yield source.read()
+    root = Path(sysconfig.get_path("stdlib"))
+    files = [root / name for name in walk(root, _NOT_STDLIB) if name.endswith(".py")]
+    for file in sorted(files, key=lambda file: (file.parent.parts, file.name)):
+        with tokenize.open(file) as source:
+            yield source.read()
 
 
-def _is_binary(file: Path) -> bool:
-    """A file named as text is never passed over: if it cannot be read, that is an error."""
+def _documents(path: Path, notes: list[str]) -> Iterator[str]:
+    if not path.is_dir():
+        _check_size(path.stat().st_size, path)
+        if path.is_file() and is_own_output(_head(path)):
+            raise UsageError(f"{str(path)!r} is actlab's own output. Give the text to train on.")
+        yield from read_documents(path)
+        return
+    sizes, binary, own = {}, [], []
+    for file in (path / name for name in without_runs(walk(path))):
+        if file.is_file():
+            if is_binary(file, head := _head(file)):
+                binary.append(file)
+            elif is_own_output(head):
+                own.append(file)
+            else:
+                sizes[file] = file.stat().st_size
+    _check_size(total := sum(sizes.values()), path)
+    unread = 0
+    for file, size in sizes.items():
+        try:
+            yield from read_documents(file)
+        except NoTextFieldError:
+            # A small table beside the text is a log or an index. A large one is the data.
+            binary.append(file)
+            if 2 * (unread := unread + size) > total:
+                raise
+    for files, why in ((binary, "are not text"), (own, "actlab wrote")):
+        if files:
+            notes.append(f"Files that {why} were left out: {len(files):,}, such as {files[0].name!r}.")
+
+
+def _head(file: Path) -> bytes:
     with file.open("rb") as opened:
-        start = opened.read(8192)
-    return file.suffix.lower() not in _TEXT_SUFFIXES and (b"\0" in start or start.startswith(b"%PDF"))
+        return opened.read(HEAD_BYTES)
 
 
-def _read(file: Path) -> str:
-    """Without its byte-order mark, and with every line ending as a newline."""
-    try:
-        text = file.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        fix = "Save it as UTF-8, or leave it out."
-        if file.suffix.lower() not in _TEXT_SUFFIXES:
-            fix = f"Unpack it, or save its text as UTF-8. {_IMAGE_HINT}"
-        raise UsageError(f"{str(file)!r} is not UTF-8 text. {fix}")
+def _distinct(documents: Iterator[str], path: Path, notes: list[str]) -> bytes:
+    """The documents joined, with one copy of each, and of each long passage."""
+    distinct, total = dict[bytes, None](), 0
+    for document in map(_encoded, documents):
+        if document != b"\n":
+            distinct[document] = None
+            _check_size(total := total + len(document), path)
+    text = b"".join(distinct)
+    distinct.clear()
+    text = without_repeats(text)
+    if repeated := total - len(text):
+        notes.append(f"Left out {plural(repeated, 'byte')} of repeated text, to keep the test unseen.")
     return text
+
+
+def _check_size(size: int, path: Path) -> None:
+    if size > MOST_BYTES:
+        raise UsageError(
+            f"{str(path)!r} holds more than {MOST_BYTES >> 30} GiB, the limit. Pass a part of it."
+        )

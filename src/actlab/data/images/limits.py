@@ -4,7 +4,8 @@ from actlab.errors import UsageError
 
 MOST_IMAGES = 2_000_000
 MOST_BYTES = 8 * 2**30
-MOST_TAR_BYTES = 2 * 2**30
+MOST_PACKED_BYTES = 2 * 2**30
+"""Of a whole tar file, or one file in a zip: these are held in memory."""
 SIZES = range(9, 513)
 """Whitening and three pools bring the smallest down to one pixel."""
 DEFAULT_SIZE = 32

@@ -2,12 +2,14 @@
 
 import os
 import tarfile
+import zipfile
 import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from io import BytesIO
 from pathlib import Path
+from threading import Lock
 from typing import IO
 
 import numpy as np
@@ -61,7 +63,9 @@ def open_source(path: Path) -> Source:
     if path.name.lower().endswith(TAR_SUFFIXES):
         contents = _read_tar(path)
         return Source(path, path, _listed(contents, path), lambda name: BytesIO(contents[name]))
-    if path.suffix.lower() in (".zip", ".7z", ".rar", ".xz", ".bz2"):
+    if path.suffix.lower() == ".zip":
+        return _open_zip(path)
+    if path.suffix.lower() in (".7z", ".rar", ".xz", ".bz2"):
         raise UsageError(f"{str(path)!r} is an archive that is not read. Unpack it, and give the folder.")
     return Source(path, path.parent, [path.name], partial(_open_file, path.parent))
 
@@ -81,6 +85,41 @@ def _listed(names: Iterable[str], path: Path) -> list[str]:
     return listed
 
 
+def _open_zip(path: Path) -> Source:
+    try:
+        archive, lock = zipfile.ZipFile(path), Lock()
+    except zipfile.BadZipFile as error:
+        raise _damaged(path, error) from error
+    members = {_member_name(member.filename): member for member in archive.infolist()}
+    members.pop("", None)
+
+    def open_member(name: str) -> IO[bytes]:
+        if members[name].file_size > limits.MOST_PACKED_BYTES:
+            raise _too_large(path)
+        try:
+            with lock:
+                return BytesIO(archive.read(members[name]))
+        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:  # The last: a password.
+            raise _damaged(path, error) from error
+
+    return Source(path, path, _listed(members, path), open_member)
+
+
+def _member_name(stored: str) -> str:
+    """Empty for clutter. Some Windows tools store backslashes."""
+    name = stored.replace("\\", "/").removeprefix("./").lstrip("/")
+    return "" if any(map(is_clutter, name.split("/"))) else name
+
+
+def _too_large(path: Path) -> UsageError:
+    return UsageError(f"{str(path)!r} is too large to read packed. Unpack it, and give the folder.")
+
+
+def _damaged(path: Path, error: Exception) -> UsageError:
+    reason = "it has a password" if "password" in str(error) else str(error).partition("\n")[0].rstrip(":")
+    return UsageError(f"Cannot read {str(path)!r} ({reason}). Download it again, or unpack it.")
+
+
 def _read_tar(path: Path) -> dict[str, bytes]:
     """A compressed tar file can only be read from its start, so it is held in memory."""
     contents, total = {}, 0
@@ -88,15 +127,11 @@ def _read_tar(path: Path) -> dict[str, bytes]:
         with tarfile.open(path) as archive:
             for member in archive:
                 total += member.size
-                if max(total, path.stat().st_size) > limits.MOST_TAR_BYTES:
-                    raise UsageError(
-                        f"{str(path)!r} is too large to read packed. Unpack it, and give the folder."
-                    )
-                name = member.name.removeprefix("./").lstrip("/")
-                if member.isfile() and not any(map(is_clutter, name.split("/"))):
+                if max(total, path.stat().st_size) > limits.MOST_PACKED_BYTES:
+                    raise _too_large(path)
+                if member.isfile() and (name := _member_name(member.name)):
                     contents[name] = archive.extractfile(member).read()  # type: ignore[union-attr]
             archive.fileobj.read(2**20)  # gzip checks its sum only at the very end.
     except (tarfile.TarError, EOFError, zlib.error, OSError) as error:
-        reason = str(error).splitlines()[0].rstrip(":")
-        raise UsageError(f"Cannot read {str(path)!r} ({reason}). Download it again.") from error
+        raise _damaged(path, error) from error
     return contents

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from actlab.data.images.formats import cifar, folders, npz, parquet
+from actlab.data.images.formats import cifar, folders, labels, npz, parquet
 from actlab.data.images.raw import Candidate, RawDataset
 from actlab.data.images.source import TAR_SUFFIXES, Source, open_source
 from actlab.data.messages import TEXT_HINT, listing
@@ -11,11 +11,12 @@ from actlab.errors import UsageError
 
 FORMATS: list[list[Callable[[Source], list[Candidate]]]] = [
     [cifar.find],
+    [labels.find],
     [folders.find],
     [parquet.find, npz.find],
 ]
 """The first row that finds anything is used: a stray `.npz` file does not hide the class folders."""
-_FORMS = "Give class folders, images with a labels table, CIFAR's batches, parquet files or an .npz file."
+_FORMS = "Give class folders or images with a labels table (zipped or not), CIFAR's batches, parquet or .npz."
 
 
 def read_path(path: Path) -> RawDataset:

@@ -51,15 +51,18 @@ def find(source: Source) -> list[Candidate]:
 def read(source: Source) -> RawDataset:
     splits, notes, used = {}, [], set()
     for split, folder in _split_folders(source, _Folder("", source.root.name, source.images)).items():
-        if not folder.inner and split == "train":
+        if len(folder.inner) < 2 and split == "train":
             raise UsageError(
-                f"The images in {source.quoted(folder.prefix)} are not in class folders. {_LAYOUT}"
+                f"The images in {source.quoted(folder.prefix)} are not in class folders (two or more), "
+                f"and no table gives their labels. {_LAYOUT}"
             )
         images = [image for inner in folder.inner for image in inner.images]
         splits[split] = source.split(
             f"{folder.name}/", images, (f.name for f in folder.inner for _ in f.images)
         )
         used.update(images)
+        if split == "train" and (nested := [f.name for f in folder.inner if len(f.inner) > 1]):
+            notes.append(f"The folders inside {listing(nested, 3)} are not classes: their images are pooled.")
         beside = {name[:-1] for name in source.ending("/") if dirname(name[:-1]) == folder.prefix[:-1]}
         if empty := sorted(beside - {inner.prefix[:-1] for inner in folder.inner}):
             notes.append(f"Not classes, since they hold no images: {listing(empty)}.")

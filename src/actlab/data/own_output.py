@@ -1,0 +1,41 @@
+"""Recognises what actlab wrote, wherever it lies, so that results never become training data."""
+
+import re
+from collections.abc import Iterable
+
+HEAD_BYTES = 2**16
+"""How much of a file `is_own_output` needs."""
+
+_RUN = re.compile(r"-(test|tune|equal_time)-\d+-[0-9a-f]{20}\b|\b[0-9a-f]{12}\.reused$")
+_STARTS = re.compile(
+    rb"""(\xef\xbb\xbf)?(
+        [^\n]{0,8}Written\ by\ actlab                            # Markdown, LaTeX and logs
+      | \{\s*"arm":[^{]*"seed":[^{]*"phase":                     # a record
+      | \{\s*"format":[^{]*"activation":                         # a saved network's description
+      | \{[^{]*"metric":[^{]*"arms":                             # --json
+      | "?arm"?[,;]"?seed"?[,;]"?phase"?[,;]"?status             # --csv
+    )""",
+    re.VERBOSE,
+)
+_LINES = re.compile(
+    rb"""^(
+        <div\ class="actlab">                                    # the page
+      | (Higher|Lower)\ is\ better\.\ Means\ cover               # the terminal's report, redirected
+      | \d[^\n]*\ Runs\ are\ stored\ in\                         # progress, redirected
+      | \[\d+(/\d+\+?)?\]\ [^\n]*,\ seed\ \d+[:,]
+    )""",
+    re.VERBOSE | re.MULTILINE,
+)
+
+
+def is_own_output(head: bytes) -> bool:
+    """Whether actlab wrote the file that starts with these bytes."""
+    return bool(_STARTS.match(head) or _LINES.search(head))
+
+
+def without_runs(names: Iterable[str]) -> list[str]:
+    """These relative paths, less those named for a run, and the report, weights and logs beside them."""
+    names = list(names)
+    folders = {"".join(name.rpartition("/")[:2]) for name in names if _RUN.search(name)}
+    beside = tuple(folder + own for folder in folders for own in ("logs/", "weights.", "report.html"))
+    return [name for name in names if not (_RUN.search(name) or name.startswith(beside))]
