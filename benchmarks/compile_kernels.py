@@ -10,8 +10,8 @@ from itertools import product
 import torch
 
 from actlab import activations
+from actlab.activations.fused import graph_of
 from actlab.kernels import gpu
-from actlab.kernels.expr import trace
 from actlab.kernels.program import DTYPES, KernelSpec
 
 # Gated, forward, backward. A block's backward kernel does the forward pass again.
@@ -20,13 +20,12 @@ MODES = [(gated, *way) for gated in (False, True) for way in [(True, False), (Fa
 
 def main() -> None:
     quick = "--quick" in sys.argv
-    cases = product(
-        activations.names(), [torch.bfloat16] if quick else DTYPES, MODES[-1:] if quick else MODES
-    )
+    names = [name for name in activations.names() if graph_of(activations.resolve(name)) is not None]
+    cases = product(names, [torch.bfloat16] if quick else DTYPES, MODES[-1:] if quick else MODES)
     count = 0
     for name, dtype, mode in cases:
         each = activations.resolve(name)
-        graph = trace(each.formula, list(each.learn))
+        graph = graph_of(each)
         spec = KernelSpec(graph, dtype, each.expansion, len(each.learn), each.per_channel, *mode)
         tile_cols = 128 if each.expansion == 2 or each.per_channel else 2048
         ptx = gpu.compile_for(spec, gpu.Variant(tile_cols, 16 // dtype.itemsize), 90).asm["ptx"]

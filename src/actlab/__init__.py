@@ -1,31 +1,19 @@
 """Fast squared-ReLU activations for PyTorch, and a lab that tells you whether to use them."""
 
+from collections.abc import Callable
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from actlab.activations import ASQU as ASQU
-    from actlab.activations import XIELU as XIELU
-    from actlab.activations import ConcatGELU as ConcatGELU
-    from actlab.activations import ConcatReLU as ConcatReLU
-    from actlab.activations import ConcatReLU2 as ConcatReLU2
+    from torch import Tensor
+
     from actlab.activations import FeedForward as FeedForward
-    from actlab.activations import LeakyReLU2 as LeakyReLU2
-    from actlab.activations import ReLU2 as ReLU2
-    from actlab.activations import SignSquare as SignSquare
-    from actlab.activations import SmeLU as SmeLU
-    from actlab.activations import StarReLU as StarReLU
     from actlab.activations import activation as activation
-    from actlab.activations import concat_gelu as concat_gelu
-    from actlab.activations import concat_relu as concat_relu
-    from actlab.activations import concat_relu2 as concat_relu2
     from actlab.activations import get as get
-    from actlab.activations import leaky_relu2 as leaky_relu2
-    from actlab.activations import relu2 as relu2
-    from actlab.activations import sign_square as sign_square
-    from actlab.activations import smelu as smelu
+    from actlab.activations.formulas import *  # noqa: F403
     from actlab.errors import UsageError as UsageError
     from actlab.lab.comparison import compare as compare
     from actlab.lab.published import reproduce as reproduce
@@ -40,25 +28,8 @@ if TYPE_CHECKING:
 # Exports load on first use, so that `import actlab` and `actlab --help` do not wait for torch.
 _EXPORTS = {
     "get": "activations",
-    "ASQU": "activations",
-    "XIELU": "activations",
-    "ConcatGELU": "activations",
-    "ConcatReLU": "activations",
-    "ConcatReLU2": "activations",
     "FeedForward": "activations",
-    "LeakyReLU2": "activations",
-    "ReLU2": "activations",
-    "SignSquare": "activations",
-    "SmeLU": "activations",
-    "StarReLU": "activations",
     "activation": "activations",
-    "concat_gelu": "activations",
-    "concat_relu": "activations",
-    "concat_relu2": "activations",
-    "leaky_relu2": "activations",
-    "relu2": "activations",
-    "sign_square": "activations",
-    "smelu": "activations",
     "UsageError": "errors",
     "swap": "models.swap",
     "watch": "models.watch",
@@ -71,15 +42,26 @@ _EXPORTS = {
     "Result": "results",
 }
 
-__all__ = list(_EXPORTS)
 
-
-def __getattr__(name: str) -> object:
-    if name not in _EXPORTS:
+def __getattr__(name: str) -> "Callable[..., Tensor]":
+    """Annotated for the built-in activation functions: type checkers know every other name from above."""
+    if name in _EXPORTS:
+        value = getattr(import_module(f"actlab.{_EXPORTS[name]}"), name)
+    elif name == "__all__":
+        value = _exported()
+    elif name.isidentifier() and not name.startswith("_") and find_spec(f"actlab.{name}"):
+        value = import_module(f"actlab.{name}")
+    elif not name.startswith("_") and name in _exported():
+        value = getattr(import_module("actlab.activations"), name)
+    else:
         raise AttributeError(f"module 'actlab' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f"actlab.{_EXPORTS[name]}"), name)
+    globals()[name] = value
     return value
 
 
+def _exported() -> list[str]:
+    return [*_EXPORTS, *import_module("actlab.activations").BUILTIN_EXPORTS]
+
+
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*_exported(), "__version__"]

@@ -4,8 +4,7 @@ from dataclasses import dataclass, field
 import pytest
 import torch
 
-from actlab.activations import Activation, dispatch, user, wait_for_kernels
-from actlab.activations.formulas import BUILTIN
+from actlab.activations import Activation, dispatch, fused, names, resolve, user, wait_for_kernels
 from actlab.kernels import cache, cpu, gpu, launch
 
 # Triton reads this when it is first imported.
@@ -19,14 +18,36 @@ def isolated(monkeypatch, tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base  # Parallel workers share kernels.
     monkeypatch.setattr(cache, "folder", lambda: base / "kernels")
-    monkeypatch.setattr(launch, "_said", set())
+    monkeypatch.setattr(launch, "_warned", set())
     monkeypatch.setattr(user, "REGISTERED", {})
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=BUILTIN)
+def has_kernel(name):
+    return fused.graph_of(resolve(name)) is not None
+
+
+def one_of_each_kind():
+    kinds = {}
+    for each in map(resolve, names()):
+        kinds.setdefault((each.expansion, bool(each.learn), each.per_channel, has_kernel(each)), each.name)
+    return list(kinds.values())
+
+
+@pytest.fixture(params=names())
 def name(request):
     return request.param
+
+
+@pytest.fixture(params=one_of_each_kind())
+def kind(request):
+    """In place of `name`, to test what does not depend on the formula. Each kernel costs a compile."""
+    return request.param
+
+
+@pytest.fixture
+def fuses(name):
+    return has_kernel(name)
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=["fp32", "bf16", "fp16"])
@@ -67,7 +88,7 @@ def path(request, monkeypatch):
         if not path.has_kernel:
             return None
         results = real(spec, *args)
-        assert results is not None, f"the kernel fell back: {launch._said}"
+        assert results is not None, f"the kernel fell back: {launch._warned}"
         path.launches.append(spec)
         return results
 

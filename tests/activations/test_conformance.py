@@ -35,13 +35,13 @@ def leaf(values, path, dtype=torch.float32):
     return torch.tensor(values, dtype=dtype, device=path.device, requires_grad=True)
 
 
-def test_error_is_at_most_twice_that_of_pytorch(name, path, dtype):
+def test_error_is_at_most_twice_that_of_pytorch(name, fuses, path, dtype):
     module, plain = pair(name, path, channels=77)
     x = (torch.randn(23, 77) * torch.logspace(-3, 1, 23)[:, None]).to(path.device, dtype)
     ours, theirs, exact = (
         both_ways(*case, module) for case in [(module, x), (plain, x), (plain, x.double())]
     )
-    assert len(path.launches) == 2 * path.has_kernel
+    assert len(path.launches) == 2 * path.has_kernel * fuses
     assert ours[0].dtype == ours[1].dtype == dtype
     # The interpreter cuts bf16 short where a GPU rounds it, which can cost the last bit.
     cut = (path.name, dtype) == ("interpreter", torch.bfloat16)
@@ -125,6 +125,7 @@ TRANSFORMS = [
 ]
 
 
+@pytest.mark.parametrize("path", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
 def test_function_transforms(name, path):
     module, plain = pair(name, path)
     x = torch.randn(3, 4, device=path.device)
@@ -132,8 +133,8 @@ def test_function_transforms(name, path):
         assert_close(transform(module, x), transform(plain, x))
 
 
-def test_two_backward_passes_agree_and_overwrite_nothing(name, path):
-    module, _ = pair(name, path, inplace=True)
+def test_two_backward_passes_agree_and_overwrite_nothing(kind, path):
+    module, _ = pair(kind, path, inplace=True)
     x = torch.randn(3, 4, device=path.device, requires_grad=True)
     inner = x.exp()
     y = module(inner)
@@ -161,10 +162,10 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("dim", [1, -1])
-def test_layouts(name, path, dim):
+def test_layouts(kind, path, dim):
     for label, layout in LAYOUTS.items():
         x = layout(torch.randn(2, 4, 3, 24, device=path.device))
-        module, plain = pair(name, path, dim=dim, channels=x.shape[dim])
+        module, plain = pair(kind, path, dim=dim, channels=x.shape[dim])
         ours, theirs = both_ways(module, x, module), both_ways(plain, x, module)
         assert_close(ours, theirs, rtol=1e-5, atol=2e-5, msg=lambda text, label=label: f"{label}: {text}")
         if "channels-last" in label:
@@ -182,9 +183,9 @@ def test_zero_dimensions(name, path):
         assert_close(both_ways(module, x, module), both_ways(plain, x, module))
 
 
-def test_offsets_past_32_bits(name, path):
+def test_offsets_past_32_bits(kind, path):
     """The rows are 2^30 elements apart. The memory between them is never touched."""
-    module, plain = pair(name, path)
+    module, plain = pair(kind, path)
     x = torch.empty(2**31 + 16, dtype=torch.float16, device=path.device).as_strided((3, 16), (2**30, 1))
     x.copy_(torch.randn(3, 16))
     assert_close(both_ways(module, x, module), both_ways(module, x.contiguous(), module))
@@ -199,25 +200,25 @@ def test_autocast_keeps_the_dtype(name, path, dtype):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing(name, path, reentrant):
-    module, plain = pair(name, path)
+def test_checkpointing(kind, path, reentrant):
+    module, plain = pair(kind, path)
     x = torch.randn(3, 4, device=path.device, requires_grad=True)
     checkpoint(module, x, use_reentrant=reentrant).sum().backward()
     assert_close(x.grad, torch.autograd.grad(plain(x).sum(), x)[0])
 
 
-def test_inference_mode(name, path):
-    module, plain = pair(name, path)
+def test_inference_mode(kind, path):
+    module, plain = pair(kind, path)
     with torch.inference_mode():
         x = torch.randn(3, 4, device=path.device)
         assert_close(module(x), plain(x))
 
 
 @pytest.mark.gpu
-def test_runs_on_the_tensors_own_gpu(name):
+def test_runs_on_the_tensors_own_gpu(kind):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two NVIDIA GPUs")
-    module = actlab.get(name).to("cuda:1")
+    module = actlab.get(kind).to("cuda:1")
     x = torch.randn(4096, 2048, device="cuda:1")
     with torch.cuda.device(0), actlab.activations.wait_for_kernels():
         y = module(x)
@@ -227,9 +228,9 @@ def test_runs_on_the_tensors_own_gpu(name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("warm", [False, True])
-def test_cuda_graph_capture(name, warm, monkeypatch):
+def test_cuda_graph_capture(kind, warm, monkeypatch):
     monkeypatch.setattr(actlab.kernels.launch, "_slots", {})
-    module = actlab.get(name).cuda()
+    module = actlab.get(kind).cuda()
     x = torch.randn(4096, 2048, device="cuda")
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())

@@ -32,10 +32,41 @@ def sample(path):
 
 
 @gating
-def test_matches_the_plain_block(name, path, gated):
-    block, x = actlab.FeedForward(8, 24, name, gated=gated).to(path.device), sample(path)
+def test_matches_the_plain_block(kind, path, gated):
+    block, x = actlab.FeedForward(8, 24, kind, gated=gated).to(path.device), sample(path)
     assert_close(results(block, block, x), results(by_hand(block), block, x), rtol=1e-4, atol=1e-5)
-    assert len(path.launches) == 2 * path.has_kernel
+    assert len(path.launches) == 2 * path.has_kernel * (kind != "polynorm")
+
+
+GATED_UNITS = {
+    "swiglu": lambda gate, up: nn.functional.silu(gate) * up,
+    "geglu": lambda gate, up: nn.functional.gelu(gate) * up,
+    "reglu": lambda gate, up: gate.relu() * up,
+    "drelu": lambda gate, up: gate.relu() * up.relu(),
+}
+
+
+@pytest.mark.parametrize(
+    "unit", sorted({*actlab.activations.names(gated=True)} - {*actlab.activations.names()})
+)
+def test_a_gated_unit_follows_its_equation(unit, path):
+    block, x = copy.deepcopy(actlab.FeedForward(8, 24, unit)).to(path.device), sample(path)
+    expected = results(lambda x: block.down(GATED_UNITS[unit](block.gate(x), block.up(x))), block, x)
+    assert_close(results(block, block, x), expected, rtol=1e-4, atol=1e-5)
+    assert any(spec.gated for spec in path.launches) == path.has_kernel
+
+
+@pytest.mark.parametrize(
+    ("mistake", "advice"),
+    [
+        (lambda: actlab.get("swiglu"), "gated unit.*FeedForward.*'silu'"),
+        (lambda: actlab.swap(nn.Sequential(nn.Linear(2, 2), nn.ReLU()), "drelu"), "gated unit"),
+        (lambda: actlab.FeedForward(8, 24, "geglu", gated=False), "Leave gated out"),
+    ],
+)
+def test_a_gated_unit_is_refused_where_there_is_no_gate(mistake, advice):
+    with pytest.raises(actlab.UsageError, match=advice):
+        mistake()
 
 
 def test_state_dict_is_ordinary_and_concat_halves_the_first_layer():
@@ -58,8 +89,10 @@ def test_bad_sizes(arguments, message):
 
 
 @gating
-def test_keeps_the_pre_activations_alone(name, path, gated):
-    block, x = actlab.FeedForward(8, 24, name, gated=gated).to(path.device), sample(path)
+def test_keeps_the_pre_activations_alone(kind, path, gated):
+    if kind == "polynorm":
+        pytest.skip("has no kernel")
+    block, x = actlab.FeedForward(8, 24, kind, gated=gated).to(path.device), sample(path)
     saved = {}
 
     def note(tensor):

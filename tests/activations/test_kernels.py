@@ -101,7 +101,7 @@ def test_every_16_bit_value_is_rounded_as_in_pytorch(dtype, lanes, monkeypatch):
     x = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
     with wait_for_kernels():
         assert_close(actlab.sign_square(x), x * x.abs(), rtol=0, atol=0, equal_nan=True)
-    assert not launch._said
+    assert not launch._warned
 
 
 def test_exp_over_its_whole_range():
@@ -175,7 +175,7 @@ def test_a_first_call_does_not_wait_and_checkpointing_does_not_notice(held, x):
 
 
 def test_calls_wait_once_patience_runs_out(cold, x, monkeypatch):
-    monkeypatch.setattr(launch, "PATIENCE", -1)
+    monkeypatch.setattr(launch, "BACKGROUND_SECONDS", -1)
     assert_relu2(x)
     assert ready() == 2
 
@@ -256,7 +256,7 @@ def test_runs_plainly_where_kernels_are_off(change, cold, x, monkeypatch):
     monkeypatch.setattr(*change)
     assert_relu2(x)
     assert not launch._slots
-    assert not launch._said
+    assert not launch._warned
 
 
 def test_a_first_call_imports_nothing_heavy(tmp_path):
@@ -280,4 +280,5 @@ def test_triton_kernels_compile_for_sm_90(request, tmp_path):
         [sys.executable, script, "--quick"], env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert done.stdout.startswith(f"{len(actlab.activations.names())} kernels compiled for sm_90")
+    with_kernels = set(actlab.activations.names()) - {"polynorm"}
+    assert done.stdout.startswith(f"{len(with_kernels)} kernels compiled for sm_90")

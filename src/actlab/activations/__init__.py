@@ -1,58 +1,38 @@
-"""The activations: formulas, their registry and their modules."""
+"""The activations: their formulas (`formulas.py`), their functions and modules, and users' own."""
 
-from actlab.activations.definition import Activation
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from actlab.activations import functional
 from actlab.activations.feed_forward import FeedForward
-from actlab.activations.functional import (
-    concat_gelu,
-    concat_relu,
-    concat_relu2,
-    leaky_relu2,
-    relu2,
-    sign_square,
-    smelu,
-)
-from actlab.activations.modules import (
-    ASQU,
-    XIELU,
-    ActivationModule,
-    ConcatGELU,
-    ConcatReLU,
-    ConcatReLU2,
-    LeakyReLU2,
-    ReLU2,
-    SignSquare,
-    SmeLU,
-    StarReLU,
-)
-from actlab.activations.registry import get, names, resolve
+from actlab.activations.formulas import *  # noqa: F403  Type checkers find the classes through this.
+from actlab.activations.modules import CLASSES, Activation, ActivationModule
+from actlab.activations.registry import ActivationLike, get, names, resolve, restore, split_options
 from actlab.activations.user import activation
 from actlab.kernels.waiting import compile_seconds, wait_for_kernels
 
+BUILTIN_EXPORTS = [*functional.function_names(), *(kind.__name__ for kind in CLASSES.values())]
+"""The built-in functions and classes, which `actlab` exports too."""
+
 __all__ = [
-    "ASQU",
-    "XIELU",
     "Activation",
+    "ActivationLike",
     "ActivationModule",
-    "ConcatGELU",
-    "ConcatReLU",
-    "ConcatReLU2",
     "FeedForward",
-    "LeakyReLU2",
-    "ReLU2",
-    "SignSquare",
-    "SmeLU",
-    "StarReLU",
     "activation",
     "compile_seconds",
-    "concat_gelu",
-    "concat_relu",
-    "concat_relu2",
     "get",
-    "leaky_relu2",
     "names",
-    "relu2",
     "resolve",
-    "sign_square",
-    "smelu",
+    "restore",
+    "split_options",
     "wait_for_kernels",
 ]
+__all__ += BUILTIN_EXPORTS
+globals().update({name: getattr(functional, name) for name in functional.function_names()})
+
+if TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Callable[..., Tensor]: ...

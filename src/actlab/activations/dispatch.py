@@ -17,8 +17,8 @@ from torch.overrides import (
     has_torch_function_unary,
 )
 
-from actlab.activations.definition import Activation
-from actlab.activations.eligible import ordinary
+from actlab.activations.definition import Definition
+from actlab.activations.eligible import is_plain_tensor
 
 # A GPU finishes the plain expression on a far larger tensor in the time that Python needs to start a kernel.
 GPU_FACTOR = 64
@@ -33,6 +33,7 @@ class ObservingMode(TorchFunctionMode):
 
 
 def observed(x: Tensor) -> bool:
+    """Whether an `ObservingMode` is waiting to see a call on `x`."""
     return (
         not is_dynamo_compiling()
         and has_torch_function_unary(x)
@@ -46,14 +47,15 @@ def announce(function: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: A
     return handle_torch_function(function, (x,), x, *args, **kwargs)
 
 
-def apply(activation: Activation, x: Tensor, dim: int = -1, values: Sequence[Tensor] = ()) -> Tensor:
+def apply(activation: Definition, x: Tensor, dim: int = -1, values: Sequence[Tensor] = ()) -> Tensor:
+    """The activation of `x`, fused if that is possible and quicker. `values` are its learned arguments."""
     # Compilers and tracers must not see the size being read, or they would tie their graph to it.
     if (
         type(x) in _PLAIN_TYPES
         and not (is_dynamo_compiling() or _is_tracing())
         and x.numel() >= activation.fuse_from
         and worth_fusing(activation, x)
-        and ordinary(x)
+        and is_plain_tensor(x)
     ):
         from actlab.activations import fused
 
@@ -61,7 +63,7 @@ def apply(activation: Activation, x: Tensor, dim: int = -1, values: Sequence[Ten
     return activation.plain(x, dim, *values) if values else activation.plain(x, dim)
 
 
-def worth_fusing(activation: Activation, x: Tensor) -> bool:
+def worth_fusing(activation: Definition, x: Tensor) -> bool:
     if x.is_cpu:
         return x.numel() >= activation.fuse_from
     return not activation.native and x.numel() >= GPU_FACTOR * activation.fuse_from

@@ -13,8 +13,8 @@ from torch.autograd import forward_ad
 ENABLED = os.environ.get("ACTLAB_KERNELS") != "0"
 
 
-def ordinary(x: Tensor) -> bool:
-    """Whether `x` is just numbers in memory, and nothing is compiling, tracing or transforming this call."""
+def is_plain_tensor(x: Tensor) -> bool:
+    """Whether `x` is a dense tensor of no subclass, outside any compiler, tracer or transform."""
     return (
         not torch.compiler.is_compiling()
         and type(x) in (Tensor, nn.Parameter)
@@ -26,7 +26,7 @@ def ordinary(x: Tensor) -> bool:
     )
 
 
-def watched() -> bool:
+def has_dispatch_mode() -> bool:
     """Whether a dispatch mode, such as `make_fx` or a FLOP counter, expects to see every operation."""
     return torch._C._len_torch_dispatch_stack() > 0
 

@@ -1,13 +1,14 @@
 """The feed-forward block of a transformer."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from actlab.activations import dispatch
-from actlab.activations.definition import Activation
-from actlab.activations.eligible import ordinary
+from actlab.activations.eligible import is_plain_tensor
 from actlab.activations.modules import ActivationModule
-from actlab.activations.registry import resolve
+from actlab.activations.registry import ActivationLike, resolve
 from actlab.errors import UsageError
 
 
@@ -16,19 +17,23 @@ class FeedForward(nn.Module):
 
     `hidden` is the width that `down` reads, by default four times `width`. The layer that feeds a concat
     activation is half as wide. Of the hidden tensors, the backward pass keeps the pre-activations alone.
+    A gated unit's name, such as "swiglu", implies `gated=True`. Input and output are shaped (..., width).
     """
 
     def __init__(
         self,
         width: int,
         hidden: int | None = None,
-        activation: str | Activation = "relu2",
+        activation: ActivationLike = "relu2",
         *,
-        gated: bool = False,
+        gated: bool | None = None,
         bias: bool = True,
     ) -> None:
         super().__init__()
         make = resolve(activation)
+        if make.gated and gated is False:
+            raise UsageError(f"{make.name!r} is a gated unit, so gated cannot be false. Leave gated out.")
+        gated = gated or make.gated
         if isinstance(hidden, str):
             raise UsageError(f"hidden must be a number. Did you mean activation={hidden!r}?")
         hidden = 4 * width if hidden is None else hidden
@@ -41,13 +46,21 @@ class FeedForward(nn.Module):
         narrow = hidden // make.expansion
         self.gate = nn.Linear(width, narrow, bias) if gated else None
         self.up = nn.Linear(width, hidden if gated else narrow, bias)
-        self.activation: nn.Module = make(channels=narrow)
+        self.activation: nn.Module = make.ungated(channels=narrow)
+        self.up_activation: nn.Module | None = make.ungated(channels=hidden) if make.activates_up else None
         self.down = nn.Linear(hidden, width, bias)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        absent = {} if "up_activation" in state["_modules"] else {"up_activation": None}  # As in older files.
+        super().__setstate__(absent | state)
 
     def forward(self, x: Tensor) -> Tensor:
         inputs = [self.up(x)] if self.gate is None else [self.gate(x), self.up(x)]
-        activation = self.activation  # Read once: `swap` counts the reads to tell how often a site is called.
-        fused = self._fused(activation, inputs) if all(ordinary(each) for each in inputs) else None
+        # Each is read once: `swap` counts the reads to tell how often a site is called.
+        activation, up_activation = self.activation, self.up_activation
+        if up_activation is not None:
+            inputs[1] = up_activation(inputs[1])
+        fused = self._fused(activation, inputs) if all(is_plain_tensor(each) for each in inputs) else None
         if fused is not None:
             return fused
         if self.gate is None:
@@ -65,7 +78,7 @@ class FeedForward(nn.Module):
             and (torch.is_grad_enabled() or dispatch.worth_fusing(module.activation, first))
             and _unmodified(module, ActivationModule)
             and _unmodified(down, nn.Linear)
-            and ordinary(down.weight)
+            and is_plain_tensor(down.weight)
             and module.dim in (-1, first.dim() - 1)
             and first.numel() > 0
             and first.shape[-1] * module.activation.expansion == down.weight.shape[1]

@@ -1,38 +1,55 @@
-"""A short name for what a formula computes, so that stored runs are reused only for the same one."""
+"""A short name for what an activation computes, so that stored runs are reused only for the same one."""
 
+from contextlib import suppress
+from dataclasses import replace
 from hashlib import sha256
 
 import torch
 
-from actlab.activations.definition import Activation
+from actlab.activations.code_hash import code_hash
+from actlab.activations.definition import Definition
+from actlab.activations.instances import instantiate
+from actlab.activations.probe import WIDTHS, seeded_on_cpu
 from actlab.kernels.expr import Untraceable, describe, trace
 
+LENGTH = 16
 
-def fingerprint(activation: Activation) -> str:
-    """From the formula's operations, helpers and constants included, and not from its text or its name."""
+
+def fingerprint(definition: Definition) -> str:
+    """A hash of the formula's operations, helpers and constants included, and not of its text or its name.
+
+    A formula that cannot be traced gets a hash of its values on a fixed input, and then one of its code: no
+    input shows every constant, such as the k of a top-k. A module gets one of its code and starting state.
+    """
+    if definition.make_module:
+        with seeded_on_cpu():
+            return code_hash((instantiate(definition, WIDTHS[0]), sorted(definition.overrides.items())))[
+                :LENGTH
+            ]
     try:
-        body = describe(trace(activation.formula, list(activation.learn)))
+        body, code = describe(trace(definition.formula, list(definition.learn))), ""
     except Untraceable:
-        body = _behaviour(activation)
-    traits = (activation.expansion, list(activation.learn.values()), activation.per_channel)
-    return sha256(f"{traits}\n{body}".encode()).hexdigest()[:16]
+        body = _behaviour(replace(definition, layout=None))
+        code = code_hash(definition.formula)[:LENGTH]
+    traits = (definition.expansion, list(definition.learn.values()), definition.per_channel)
+    gating = f" gated {definition.activates_up}" if definition.gated else ""
+    return sha256(f"{traits}{gating}\n{body}".encode()).hexdigest()[:LENGTH] + code
 
 
-def _behaviour(activation: Activation) -> str:
+def _behaviour(definition: Definition) -> str:
     """Values and gradients from 1e-6 to 1e6, rounded far above the last bits in which machines differ."""
-    with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        sizes = [step / 32 for step in range(256)] + [10 ** (step / 8) for step in range(-48, 48)]
-        points = [[sign * size for size in sizes] for sign in (1, -1)]
-        try:
-            results = _evaluate(activation, points, torch.float64)
-        except RuntimeError:  # The formula holds fp32 tensors of its own.
-            results = _evaluate(activation, points, torch.float32)
-    return str([(result.double().asinh() * 1e6).round().add(0.0).tolist() for result in results])
+    sizes = [step / 32 for step in range(256)] + [10 ** (step / 8) for step in range(-48, 48)]
+    points = [[sign * size for size in sizes] for sign in (1, -1)]
+    with seeded_on_cpu():
+        for dtype in (torch.float64, torch.float32):  # The formula may hold fp32 tensors of its own.
+            with suppress(Exception):
+                results = _evaluate(definition, points, dtype)
+                return str([(each.double().asinh() * 1e6).round().add(0.0).tolist() for each in results])
+    return "needs an input of another shape"
 
 
-def _evaluate(activation: Activation, points: list[list[float]], dtype: torch.dtype) -> list[torch.Tensor]:
+def _evaluate(definition: Definition, points: list[list[float]], dtype: torch.dtype) -> list[torch.Tensor]:
     x = torch.tensor(points, dtype=dtype, device="cpu").reshape(-1, 8).requires_grad_()
-    y = activation.plain(x.clone(), -1, *(x.new_full((1,), start) for start in activation.learn.values()))
+    y = definition.plain(x.clone(), -1, *(x.new_full((1,), start) for start in definition.learn.values()))
     slopes = torch.autograd.grad(y.sum(), x, materialize_grads=True) if y.requires_grad else ()
     return [y.detach(), *slopes]

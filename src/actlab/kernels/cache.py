@@ -9,6 +9,8 @@ from pathlib import Path
 
 import platformdirs
 
+from actlab.common.files import atomic_write
+
 
 @cache
 def folder() -> Path:
@@ -52,9 +54,5 @@ def is_intact(path: Path) -> bool:
 def publish(path: Path, write: Callable[[Path], object]) -> None:
     """Have `write` make a file, then move it to `path`, so that other processes see all of it or none."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        draft = Path(scratch) / path.name
+    with atomic_write(path) as draft:
         write(draft)
-        with draft.open("rb") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)

@@ -1,4 +1,4 @@
-"""CPU kernels: a spec emitted into a vector loop, built by the system's C++ compiler, run by ctypes."""
+"""CPU kernels: a formula emitted into a vector loop, built by the system's C++ compiler, run by ctypes."""
 
 import ctypes
 import math

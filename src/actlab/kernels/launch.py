@@ -1,4 +1,4 @@
-"""Runs a spec: finds or starts its kernel, checks it once against the plain expression, and launches it."""
+"""Finds or compiles a kernel, checks it once against the plain expression, and launches it."""
 
 import os
 import threading
@@ -18,7 +18,7 @@ from actlab.kernels.program import Kernel, KernelSpec
 Reference = Callable[[KernelSpec, Sequence[Tensor], Sequence[Tensor]], list[Tensor]]
 """What a kernel must give for a spec's inputs and parameter values, with channels last."""
 
-PATIENCE = 8.0
+BACKGROUND_SECONDS = 8.0
 """Seconds for which calls run the plain expression while a kernel compiles. After that they wait."""
 
 
@@ -26,12 +26,12 @@ def backend(x: Tensor) -> ModuleType:
     return cpu if x.is_cpu else gpu
 
 
-_said: set[str] = set()
+_warned: set[str] = set()
 
 
-def say_once(message: str) -> None:
-    if message not in _said:
-        _said.add(message)
+def warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
         warnings.warn(f"actlab: {message}", RuntimeWarning, stacklevel=2)
 
 
@@ -44,7 +44,7 @@ class _Slot:
         self._built: Kernel | None = None
         self._error = ""
         self._thread: threading.Thread | None = None
-        self._deadline = monotonic() + PATIENCE
+        self._deadline = monotonic() + BACKGROUND_SECONDS
         with self._noting_failure():
             self._built, build = prepare()
             if self._built is None:
@@ -73,7 +73,7 @@ class _Slot:
                 self.ready = self._built
         if self._error:
             self.failed = True
-            say_once(f"running the plain expression, because its kernel failed ({self._error}).")
+            warn_once(f"running the plain expression, because its kernel failed ({self._error}).")
 
 
 _slots: dict[tuple[Any, ...], _Slot] = {}
@@ -87,19 +87,19 @@ def launch(
     values: Sequence[Tensor],
     dim: int | None,
     reference: Reference,
-    spare: bool = False,
+    reuse_gradient: bool = False,
 ) -> list[Tensor] | None:
     """The spec's outputs, then its parameters' gradients; or None if no kernel can give them now.
 
-    `dim` is the channel dimension, where that matters. `spare` says that the last input, a gradient without
-    gaps, may be overwritten.
+    `dim` is the channel dimension, where that matters. `reuse_gradient` says that the last input, a
+    gradient without gaps, may be overwritten.
     """
     x = inputs[0]
     plan = layout.plan(x.shape, tuple(map(Tensor.stride, inputs)), dim, spec.halves)
     # Hooks on saved tensors can hand a backward pass another dtype or layout than the forward pass had.
     if inputs[-1].dtype != spec.dtype or (spec.per_column and plan.cols != values[0].numel()):
         return None
-    tensors, steps = _arrange(spec, plan, inputs, spare)
+    tensors, steps = _arrange(spec, plan, inputs, reuse_gradient)
     device = backend(x)
     variant = device.variant(plan.rows, plan.cols, tensors, steps)
     slot = _slots.get((spec, device, variant))
@@ -116,7 +116,7 @@ def launch(
 
 
 def _arrange(
-    spec: KernelSpec, plan: layout.Plan, inputs: Sequence[Tensor], spare: bool
+    spec: KernelSpec, plan: layout.Plan, inputs: Sequence[Tensor], reuse_gradient: bool
 ) -> tuple[list[Tensor], list[int]]:
     """The inputs in a form that a kernel can read, then room for the outputs; and the steps of all."""
     x, narrow, wide = inputs[0], plan.narrow, plan.wide
@@ -131,7 +131,7 @@ def _arrange(
         tensors.append(layout.empty(x, wide.shape, wide.strides))
         steps.append(wide.step)
     if spec.backward:
-        reuse = spec.halves == 1 and (spare or plan.steps[-1] is None)
+        reuse = spec.halves == 1 and (reuse_gradient or plan.steps[-1] is None)
         tensors.append(tensors[len(inputs) - 1] if reuse else layout.empty(x, narrow.shape, narrow.strides))
         steps.append(narrow.step)
         if spec.gated:

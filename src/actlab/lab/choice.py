@@ -67,7 +67,7 @@ def catalogue() -> dict[str, dict[str, str]]:
     """The names that commands accept, each with its description."""
     vision, text = map(_task_class, TASKS)
     return {
-        "activations": {name: resolve(name).description for name in names()},
+        "activations": {name: resolve(name).description for name in names(gated=True)},
         "presets": {name: recipe.description for name, recipe in vision.presets.items()},
         "text_presets": {name: recipe.description for name, recipe in text.presets.items()},
         "data_sets": {**vision.data_sets, **text.data_sets},

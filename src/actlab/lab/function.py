@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from actlab.activations import Activation, compile_seconds, wait_for_kernels
-from actlab.activations.user import run_file
+from actlab.common.user_code import run_file
 from actlab.errors import UsageError, missing_path, unknown
 from actlab.lab.source import fingerprint
 from actlab.tasks.base import Options, Outcome, Trial

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from actlab.activations import Activation, names, resolve
+from actlab.activations import Activation, ActivationLike, restore
 from actlab.errors import UsageError, missing_path
 
 WEIGHTS = "weights.pt"
@@ -28,7 +28,7 @@ def save(folder: Path, network: nn.Module, activation: Activation, description: 
     partial.replace(folder / WEIGHTS)
 
 
-def load(folder: str | Path, activation: str | None = None) -> Any:
+def load(folder: str | Path, activation: ActivationLike | None = None) -> Any:
     """What `actlab train` saved in `folder`, on the CPU and in eval mode: a Classifier or a LanguageModel.
 
     Loading runs no code that the folder names. For a network trained with `file.py:function`, pass that as
@@ -44,16 +44,7 @@ def load(folder: str | Path, activation: str | None = None) -> Any:
     description = json.loads((folder / DESCRIPTION).read_bytes())
     if description["format"] > FORMAT:
         raise UsageError(f"{str(folder)!r} was saved by a later actlab. Upgrade actlab to load it.")
-    name = description["activation"]
-    if activation is None and name not in names():
-        raise UsageError(
-            f"This network uses the activation {name!r}. Define it, or pass activation='file.py:function'."
-        )
-    formula = resolve(activation or name)
-    if activation is None and description["formula"] not in (None, formula.fingerprint):
-        raise UsageError(
-            f"{name!r} has changed since this network was trained. Pass activation={name!r} to use it anyway."
-        )
+    formula = restore(description["activation"], description["formula"], activation)
     model = import_module(_BUILDERS[description["task"]]).build(formula, description)
     model.network.load_state_dict(torch.load(folder / WEIGHTS, map_location="cpu", weights_only=True))
     return model.eval()

@@ -43,7 +43,9 @@ class TextTask(BuiltinTask):
         }
 
     def recipe_for(self, activation: Activation, options: Options) -> Recipe:
-        return replace(self.recipe, **check_options(options))
+        return replace(
+            self.recipe, **{"gated": activation.gated or self.recipe.gated} | check_options(options)
+        )
 
     def make_engine(self, activation: Activation, recipe: Recipe, device: str) -> TextEngine:
         return TextEngine(activation, recipe, device, self.dtype)

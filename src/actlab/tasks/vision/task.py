@@ -83,6 +83,7 @@ class VisionTask(BuiltinTask):
             raise UsageError(
                 f"focus begins after {WHOLE_PASSES} epochs, and this arm has {recipe.epochs:g}. Raise epochs."
             )
+        activation.require_ungated()
         if any(width % activation.expansion for width in recipe.widths):
             raise UsageError(f"{activation.name} halves the layer before it, so widths must be even.")
         return recipe
