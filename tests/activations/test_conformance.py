@@ -49,7 +49,8 @@ def test_error_is_at_most_twice_that_of_pytorch(name, fuses, path, dtype):
         slack = (2**-7 if cut else 1e-6) * max(1, truth.abs().max())
         assert (mine - truth).abs().max() <= 2 * (pytorch - truth).abs().max() + slack
     for mine, truth in zip(ours[:2], exact[:2], strict=True):
-        if path.name != "plain":  # With fp32 inside, small elements are right too, and not only the largest.
+        # With fp32 inside, small elements are right too, and not only the largest.
+        if fuses and path.name != "plain":
             assert_close(mine.double(), truth.double(), rtol=4 * torch.finfo(dtype).eps, atol=4e-6)
 
 

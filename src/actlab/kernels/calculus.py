@@ -20,6 +20,12 @@ def _cdf(x: Any) -> Any:
     return 0.5 + 0.5 * (x * math.sqrt(0.5)).erf()
 
 
+def _sech_squared(x: Any) -> Any:
+    """The slope of tanh. Written as 1 - tanh², it loses its digits as tanh nears 1."""
+    fall = (-2 * abs(x)).exp()
+    return 4 * fall / ((1 + fall) * (1 + fall))
+
+
 def _extreme(g: Any, a: Any, b: Any, loses: Any, wins: Any) -> tuple[Any, Any]:
     shared = where(a == b, 0.5 * g, g)
     return where(loses, 0, shared), where(wins, 0, shared)
@@ -60,7 +66,7 @@ _DERIVATIVES: Rules = {
     "log1p": lambda g, y, x: (g / (x + 1),),
     "sin": lambda g, y, x: (g * x.cos(),),
     "cos": lambda g, y, x: (-g * x.sin(),),
-    "tanh": lambda g, y, x: (g * (1 - y * y),),
+    "tanh": lambda g, y, x: (g * _sech_squared(x),),
     "sigmoid": lambda g, y, x: (g * ((1 - y) * y),),
     "softplus": lambda g, y, x: (g * x.sigmoid(),),
     "erf": lambda g, y, x: (g * (2 / math.sqrt(math.pi) * _gaussian(x)),),
