@@ -8,7 +8,7 @@ from torch import Tensor
 from actlab.activations import functional
 from actlab.activations.feed_forward import FeedForward
 from actlab.activations.formulas import *  # noqa: F403  Type checkers find the classes through this.
-from actlab.activations.modules import CLASSES, Activation, ActivationModule
+from actlab.activations.modules import CLASSES, Activation, ActivationModule, reset_activations
 from actlab.activations.registry import ActivationLike, get, names, resolve, restore, split_options
 from actlab.activations.user import activation
 from actlab.kernels.waiting import compile_seconds, wait_for_kernels
@@ -25,6 +25,7 @@ __all__ = [
     "compile_seconds",
     "get",
     "names",
+    "reset_activations",
     "resolve",
     "restore",
     "split_options",

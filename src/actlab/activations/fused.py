@@ -4,6 +4,7 @@ Whether a call comes here depends on its tensors alone, and what it saves does n
 kernel is ready. Activation checkpointing needs that: it runs a forward pass twice and compares the two.
 """
 
+import pickle
 import random
 from collections.abc import Sequence
 from contextlib import suppress
@@ -64,7 +65,7 @@ def _draws_random_numbers(activation: Definition) -> bool:
         return not (
             torch.equal(ours, torch.get_rng_state())
             and python == random.getstate()
-            and all(map(np.array_equal, numpy, np.random.get_state()))
+            and pickle.dumps(numpy) == pickle.dumps(np.random.get_state())
         )
     finally:
         torch.set_rng_state(ours)

@@ -156,6 +156,18 @@ class UserModule(ActivationModule):
         return twin
 
 
+def reset_activations(network: nn.Module, seed: int) -> None:
+    """Reset each activation module in `network`. A user's that starts at random then follows `seed`.
+
+    Call this after initialising the other layers, since a user's module may hold layers of the same kinds.
+    """
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        torch.default_generator.manual_seed(seed)
+        for module in network.modules():
+            if isinstance(module, ActivationModule):
+                module.reset_parameters()
+
+
 BUILTIN: dict[str, Activation] = {}
 """The built-in activations by name. `formulas.py` fills this, by defining its classes."""
 CLASSES: dict[str, type[ActivationModule]] = {}

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from actlab.activations import Activation, ActivationModule, FeedForward, resolve
+from actlab.activations import Activation, FeedForward, reset_activations, resolve
 from actlab.tasks.text.recipe import HEAD_WIDTH, Recipe
 
 
@@ -77,8 +77,7 @@ class Network(nn.Module):
             elif isinstance(module, nn.Linear):
                 gain = 0.1 if name.endswith(("out", "down", "head")) else 1.0
                 module.weight.normal_(std=gain * module.in_features**-0.5, generator=generator)
-            elif isinstance(module, ActivationModule):
-                module.reset_parameters()
+        reset_activations(self, generator.initial_seed())
 
     def forward(self, text: Tensor) -> Tensor:
         x, length = self.embedding(text), text.shape[1]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from actlab.activations import Activation, resolve
+from actlab.activations import Activation, reset_activations, resolve
 from actlab.tasks.vision.recipe import Recipe
 
 Convolve = Callable[[Tensor, Tensor, bool], Tensor]
@@ -195,6 +195,7 @@ class Network(nn.Module):
                 module.reset(generator)
             elif callable(reset := getattr(module, "reset_parameters", None)):
                 reset()
+        reset_activations(self, generator.initial_seed())
         self.mean.copy_(mean)
         self.std.copy_(std)
         self.whiten.fit(self.normalise(sample))
