@@ -106,6 +106,7 @@ def test_actlab_never_trains_on_its_own_output(tmp_path, capfd):
         "stderr": capfd.readouterr().err,
         "json": json.dumps(result.to_dict()),
         "not yet written": "",
+        "marked.log": "# Written by actlab\nstep 3",
     }
     for name, text in outputs.items():
         saved(tmp_path / "elsewhere" / name, text)

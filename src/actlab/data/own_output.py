@@ -9,7 +9,7 @@ HEAD_BYTES = 2**16
 _RUN = re.compile(r"-(test|tune|equal_time)-\d+-[0-9a-f]{20}\b|\b[0-9a-f]{12}\.reused$")
 _STARTS = re.compile(
     rb"""(\xef\xbb\xbf)?(
-        [^\n]{0,8}Written\ by\ actlab                            # Markdown, LaTeX and logs
+        [^\n]{0,8}Written\ by\ actlab                            # a log, or any new kind of file
       | \{\s*"arm":[^{]*"seed":[^{]*"phase":                     # a record
       | \{\s*"format":[^{]*"activation":                         # a saved network's description
       | \{[^{]*"metric":[^{]*"arms":                             # --json
@@ -17,20 +17,20 @@ _STARTS = re.compile(
     )""",
     re.VERBOSE,
 )
-_LINES = re.compile(
-    rb"""^(
+_ANYWHERE = re.compile(
+    rb"""\n(
         <div\ class="actlab">                                    # the page
-      | (Higher|Lower)\ is\ better\.\ Means\ cover               # the terminal's report, redirected
       | \d[^\n]*\ Runs\ are\ stored\ in\                         # progress, redirected
       | \[\d+(/\d+\+?)?\]\ [^\n]*,\ seed\ \d+[:,]
     )""",
-    re.VERBOSE | re.MULTILINE,
+    re.VERBOSE,
 )
+_FOOTNOTE = b"er is better. Means cover"  # Of every report: terminal, Markdown and LaTeX.
 
 
 def is_own_output(head: bytes) -> bool:
     """Whether actlab wrote the file that starts with these bytes."""
-    return bool(_STARTS.match(head) or _LINES.search(head))
+    return bool(_STARTS.match(head) or _ANYWHERE.search(b"\n" + head) or _FOOTNOTE in head)
 
 
 def without_runs(names: Iterable[str]) -> list[str]:

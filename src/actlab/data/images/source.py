@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from io import BytesIO
+from io import BytesIO, FileIO
 from pathlib import Path
 from threading import Lock
 from typing import IO
@@ -37,6 +37,10 @@ class Source:
     @cached_property
     def images(self) -> list[str]:
         return sorted(name for name in self.names if name.lower().endswith(_IMAGE_SUFFIXES))
+
+    @cached_property
+    def image_folders(self) -> set[str]:
+        return {name.rpartition("/")[0] for name in self.images}
 
     def ending(self, *suffixes: str) -> list[str]:
         return sorted(name for name in self.names if name.lower().endswith(suffixes))
@@ -71,7 +75,7 @@ def open_source(path: Path) -> Source:
 
 
 def _open_file(folder: Path, name: str) -> IO[bytes]:
-    return open(os.path.join(folder, name), "rb")  # noqa: PTH118, PTH123  A Path for each image is slow.
+    return FileIO(os.path.join(folder, name))  # noqa: PTH118  A Path and a buffer for each image are slow.
 
 
 def _listed(names: Iterable[str], path: Path) -> list[str]:

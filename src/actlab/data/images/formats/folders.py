@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
-from posixpath import basename, dirname
+from posixpath import dirname
 from unicodedata import normalize
 
 from actlab.common.wording import plural
@@ -44,7 +44,7 @@ class _Folder:
 
 def find(source: Source) -> list[Candidate]:
     # A picture or two beside the data, as in a README, does not make class folders.
-    several = len(set(map(dirname, source.images)) - {""}) > 1
+    several = len(source.image_folders - {""}) > 1
     return [Candidate(source.root, lambda: read(source))] if several else []
 
 
@@ -83,8 +83,12 @@ def skipped(source: Source, used: set[str], why: str) -> list[str]:
 
 def unread_images(source: Source) -> list[str]:
     """Images in a format that is not read, and files without a suffix that lie among images."""
-    folders = set(map(dirname, source.images))
-    bare = [name for name in source.names if "." not in (basename(name) or ".") and dirname(name) in folders]
+    folders = source.image_folders
+    bare = [
+        name
+        for name in source.names
+        if "." not in (name.rpartition("/")[2] or ".") and dirname(name) in folders
+    ]
     return sorted(source.ending(*_UNREAD_SUFFIXES) + bare)
 
 
