@@ -5,6 +5,7 @@ import io
 import pickle
 import subprocess
 import sys
+import warnings
 from functools import partial, wraps
 
 import pytest
@@ -15,6 +16,7 @@ from torch.testing import assert_close
 
 import actlab
 from actlab.activations import resolve, restore, split_options
+from actlab.activations.probe import is_superlinear
 
 
 class Scaled(nn.Module):
@@ -129,6 +131,21 @@ def test_one_that_is_not_elementwise_mixes_the_channels(case):
     assert_close(module(x), expected(x))
     assert_close(torch.fx.symbolic_trace(nn.Sequential(module))(x), expected(x))
     assert module(x).is_contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize("given", [Scaled, ForImages, Scaled(128), top])
+def test_swap_and_watch_take_one_that_needs_its_channels(given):
+    model, x = nn.Sequential(nn.Conv2d(3, 128, 1), nn.ReLU(), nn.Conv2d(128, 2, 1)), torch.randn(2, 3, 4, 4)
+    with warnings.catch_warnings(action="ignore", category=actlab.SwapWarning):
+        actlab.swap(model, given, example_input=x)
+    with actlab.watch(model):
+        assert_close(model(x), model[2](actlab.get(given, dim=1, channels=128)(model[0](x))))
+
+
+def test_which_grow_like_a_square():
+    squares = {"relu2", "concat_relu2", "sign_square", "star_relu", "leaky_relu2", "asqu", "xielu"}
+    others = {"gelu", "smelu", "polynorm", "telu", "prelu", "concat_relu", Scaled, ForImages, top}
+    assert {each for each in squares | others if is_superlinear(resolve(each))} == squares
 
 
 def test_a_users_class_compiles_without_a_break():

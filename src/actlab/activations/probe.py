@@ -1,7 +1,7 @@
 """Trying a user's activation on small tensors: does it work, and where does it expect its channels?"""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import torch
@@ -64,6 +64,16 @@ def find_layout(definition: Definition) -> Layout | None:
         f"Activation {definition.name!r} failed on a tensor: {type(first).__name__}: {first}. "
         "It must take a tensor and return one of the same shape."
     ) from first
+
+
+def is_superlinear(definition: Definition) -> bool:
+    """Whether doubling a large input more than triples the output, as with a square."""
+    with seeded_on_cpu():
+        for width in _widths(definition):
+            function, x = _as_callable(definition, width), _sample(definition.layout or ROWS, width).abs()
+            with suppress(Exception):  # It needs another number of channels.
+                return bool(function(200 * x).abs().max() > 3 * function(100 * x).abs().max())
+    return False
 
 
 def _widths(definition: Definition) -> list[int]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from actlab.activations import Activation, ActivationModule
+from actlab.activations.probe import is_superlinear
 from actlab.models.inspect.state import drop_hooks, rehearsal
 
 HIDDEN = "hidden"
@@ -95,8 +96,6 @@ def same_curve(a: Curve | None, b: Curve | None) -> bool:
 def is_square(candidate: Callable[..., Any]) -> bool:
     """Whether doubling a large input much more than doubles the output, so that errors of scale compound."""
     if ours := definition(candidate):
-        with torch.no_grad(), torch.device("cpu"):
-            low, high = ours()(torch.tensor([[100.0], [200.0]])).abs().amax(-1).tolist()
-        return high > 3 * low
+        return is_superlinear(ours)
     f = curve(candidate)
     return f is not None and f[200] > 3 * f[100] > 0
