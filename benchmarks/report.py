@@ -1,4 +1,4 @@
-"""Time `actlab report` on a folder of made-up runs, from a new process. See docs/records.md.
+"""Time `actlab report` on a folder of made-up runs, from a new process.
 
 python benchmarks/report.py [--runs 10000] [--points 200]
 """

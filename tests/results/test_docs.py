@@ -21,5 +21,5 @@ def test_every_field_is_documented(tmp_path):
     found = result.to_dict()
     columns = next(csv.reader(result.to_csv(tmp_path / "runs.csv").read_text().splitlines()))
     stored = [field.name for field in fields(Record) + fields(Study)]
-    documented = re.findall(r"`(\w+)`", (DOCS / "records.md").read_text(encoding="utf-8"))
+    documented = re.findall(r"`(\w+)`", (DOCS / "verdicts.md").read_text(encoding="utf-8"))
     assert {*found, *found["arms"][0], *found["comparisons"][0], *columns, *stored} <= set(documented)

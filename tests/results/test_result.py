@@ -168,6 +168,6 @@ def test_two_seeds_show_a_difference_without_an_interval_that_says_nothing():
 
 def test_two_seeds_that_decide_keep_their_interval():
     result = judge({"gelu": [90.0, 90.01], "relu2": [10.0, 10.01]})
-    [line] = [line for line in str(result).splitlines() if "worse" in line]
+    [line] = [line for line in str(result).splitlines() if line.startswith("relu2") and "worse" in line]
     assert "±" in line
     assert "too few finished runs" not in str(result)

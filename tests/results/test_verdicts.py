@@ -64,7 +64,7 @@ def test_errors_neither_win_nor_lose(runs):
     low, high = list(exactly(50, 0.1, 5)), list(exactly(90, 0.1, 5))
     assert verdict(low, high) == "better"
     assert verdict(low, [*high, "OSError"]) == "inconclusive"
-    assert verdict([*high, "OSError"], low) == "inconclusive"
+    assert verdict([*high, "OSError"], [*low, 50]) == "inconclusive"
     assert verdict(low, ["OSError"] * 5) == "inconclusive"
 
 

@@ -5,6 +5,7 @@ from actlab.results.record import FORMAT, NewerFormatError, Record, Study
 from actlab.results.render import FORMATS
 from actlab.results.result import Result, summarise
 from actlab.results.scores import judge
+from actlab.results.statistics.analysis import undecided
 
 __all__ = [
     "FORMAT",
@@ -16,4 +17,5 @@ __all__ = [
     "judge",
     "lower_is_better",
     "summarise",
+    "undecided",
 ]

@@ -1,4 +1,4 @@
-"""What is stored about one run. docs/records.md describes the format."""
+"""What is stored about one run. docs/verdicts.md describes the format."""
 
 import hashlib
 import json

@@ -33,6 +33,14 @@ class Result(Analysis):
         """Write the report: one page that needs no other file, no script and no network."""
         return write_text(Path(path), self.render("html"))
 
+    def to_markdown(self) -> str:
+        """The answer, the tables and their notes, in GitHub's Markdown."""
+        return self.render("markdown")
+
+    def to_latex(self) -> str:
+        """The tables as LaTeX floats that need no package. The first has the answer as its caption."""
+        return self.render("latex")
+
     def _repr_html_(self) -> str:
         from actlab.results.render.page import fragment
 
@@ -47,6 +55,6 @@ class Result(Analysis):
         return self.render("text")
 
 
-def summarise(records: Iterable[Record], study: Study) -> Result:
-    """The result of `study`, given the records that are current for it."""
-    return Result(**vars(analyse(records, study)))
+def summarise(records: Iterable[Record], study: Study, *, paired: bool = True) -> Result:
+    """The result of `study`, given the records that are current for it. Runs are paired by seed."""
+    return Result(**vars(analyse(records, study, paired)))

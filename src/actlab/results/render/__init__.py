@@ -5,7 +5,14 @@ from importlib import import_module
 from actlab.errors import unknown
 from actlab.results.statistics.analysis import Analysis
 
-FORMATS = {"text": "terminal", "html": "page", "json": "json_export", "csv": "csv_export"}
+FORMATS = {
+    "text": "terminal",
+    "html": "page",
+    "json": "json_export",
+    "csv": "csv_export",
+    "markdown": "markdown",
+    "latex": "latex",
+}
 """Format -> its module in this package. Each is imported on first use, since Rich and Jinja load slowly."""
 
 

@@ -31,7 +31,7 @@ class Numbers:
         return f"{text} ± {half:.0f}" if 100 <= half < 1e7 else f"{text} ± {self(half)}"
 
 
-def duration(seconds: float | None) -> str:
+def in_seconds(seconds: float | None) -> str:
     if seconds is None:
         return NOTHING
     return f"{seconds:,.0f}" if seconds >= 99.95 else f"{seconds:#.3g}" if seconds >= 1 else f"{seconds:.3f}"

@@ -3,7 +3,8 @@
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from actlab.results.render import plots, sentences, tables
-from actlab.results.render.numbers import Numbers, duration
+from actlab.results.render.answer import answer
+from actlab.results.render.numbers import Numbers, in_seconds
 from actlab.results.statistics.analysis import Analysis
 from actlab.results.statistics.summary import error_line, score_of
 
@@ -15,9 +16,10 @@ _TEMPLATES = Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.globals |= {
+    "answer": answer,
     "sentences": sentences,
     "tables": tables,
-    "duration": duration,
+    "in_seconds": in_seconds,
     "plots": plots,
     "error_line": error_line,
     "score_of": score_of,

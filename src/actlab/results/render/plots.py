@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from actlab.results.record import Record
-from actlab.results.render.tables import labelled_rows
+from actlab.results.render.tables import interval_is_hidden, labelled_rows
 from actlab.results.statistics.analysis import Analysis
 from actlab.results.statistics.summary import ArmSummary
 
@@ -82,6 +82,31 @@ def seeds(result: Analysis) -> dict[str, Any] | None:
         for label, row in rows
     ]
     return {"x": axis, "lines": lines}
+
+
+def differences(result: Analysis) -> dict[str, Any] | None:
+    """Each seed's difference from the baseline as a dot, with each paired comparison's mean and interval."""
+    colours = _colours(result)
+    lines: list[dict[str, Any]] = [
+        {
+            "contrast": one,
+            "equal_time": samples.equal_time,
+            "colour": colours[one.arm],
+            "dots": {seed: arm - base for seed, (arm, base) in samples.pairs.items()},
+            "interval": None if interval_is_hidden(one) else one.ci95,
+        }
+        for samples, one in zip(
+            result.samples, result.comparisons + result.equal_time_comparisons, strict=True
+        )
+        if samples.pairs
+    ]
+    if not lines:
+        return None
+    values = [0.0, *(value for line in lines for value in line["dots"].values())]
+    # The interval of two or three seeds may run off the plot, or the dots would merge.
+    values += [end for line in lines if len(line["dots"]) > 3 for end in line["interval"] or ()]
+    axis, margin = Axis.around(values, may_be_log=False), result.study.margin
+    return {"x": axis, "lines": lines, "margin": margin and (axis.at(-margin), axis.at(margin))}
 
 
 def curves(result: Analysis) -> dict[str, Any] | None:

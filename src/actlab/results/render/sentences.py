@@ -1,14 +1,29 @@
 """The sentences around a result's tables, as plain text. Each output format only lays them out."""
 
+import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from actlab.common.wording import plural
-from actlab.results.render.numbers import duration
+from actlab.results.render.answer import outlook
+from actlab.results.render.numbers import in_seconds
 from actlab.results.render.tables import interval_is_hidden, labelled_rows
 from actlab.results.statistics.analysis import Analysis
+from actlab.results.statistics.failures import rate_bound
 from actlab.results.statistics.summary import ArmSummary, distinct
 from actlab.results.statistics.verdicts import TOO_CLOSE
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """`text` with each control character but tab and newline spelled out."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def notes(result: Analysis) -> list[str]:
+    return [*result.setup.get("notes", ()), *result.study.notes]
 
 
 def title(result: Analysis) -> str:
@@ -42,7 +57,10 @@ def coverage(setup: dict[str, Any]) -> str:
 
 def findings(result: Analysis) -> Iterator[tuple[str, str]]:
     """(arm, sentence) for all that a reader should know about a row beyond its numbers."""
+    outlooks = dict(outlook(result))
     for label, row in labelled_rows(result):
+        if label in outlooks:
+            yield label, outlooks[label]
         if text := row.diagnosis.get("text"):
             yield label, text
         elif run := next((run for run in row.divergences if run.reason), None):
@@ -63,6 +81,20 @@ def findings(result: Analysis) -> Iterator[tuple[str, str]]:
             yield name, f"{plural(times, 'search run')} raised {line}"
 
 
+def _scope(result: Analysis) -> Iterator[str]:
+    """What a verdict is about, and how many failures its seeds could have missed."""
+    if not result.family:
+        return
+    settings = "each arm's tuned settings" if result.search else "no tuning by actlab"
+    yield (
+        f"A verdict is about the mean {result.study.metric} with this model, data and length of training, "
+        f"and {settings}."
+    )
+    if clean := [row.runs for row in result.arms if row.runs and not row.diverged]:
+        runs, bound = plural(min(clean), "run"), math.ceil(100 * rate_bound(0, min(clean)))
+        yield f"An arm with no failure in {runs} may still fail in up to {bound}% of runs."
+
+
 def footnotes(result: Analysis) -> Iterator[str]:
     """How to read the tables."""
     study = result.study
@@ -79,10 +111,16 @@ def footnotes(result: Analysis) -> Iterator[str]:
         margin = f" Equivalent means surely within {study.margin:g}." if study.margin else ""
         yield f"A difference's interval is corrected for {corrected}seeds added later.{margin}"
     comparisons = result.comparisons + result.equal_time_comparisons
+    tested = [one for one in comparisons if one.seeds > 1]
+    if any(one.paired for one in tested):
+        yield "A difference is over the seeds that both arms finished, paired by seed."
+    if unpaired := distinct(one.arm for one in tested if not one.paired):
+        which = f"The runs of {', '.join(unpaired)}" if any(one.paired for one in tested) else "Runs"
+        yield f"{which} are not paired: that needs the same seeds in both arms."
+    yield from _scope(result)
     if result.family and max(len(row.values) for row in result.arms) in (1, 2):
         yield "Fewer than three seeds can decide almost nothing."
-    groups = (result.comparisons, result.arms), (result.equal_time_comparisons, result.equal_time_arms)
-    if any(interval_is_hidden(one, arms) for group, arms in groups for one in group):
+    if any(map(interval_is_hidden, comparisons)):
         yield "A difference without ± rests on too few finished runs for a useful interval."
     if any(one.reason == TOO_CLOSE for one in comparisons):
         wider = "wider " if study.margin else ""
@@ -96,6 +134,6 @@ def footnotes(result: Analysis) -> Iterator[str]:
         )
     if any(row.seconds is not None for row in result.arms):
         compiling = sum(record.compile_seconds or 0.0 for record in result.records)
-        apart = f" Compiling took another {duration(compiling)} s in all." if compiling >= 0.05 else ""
+        apart = f" Compiling took another {in_seconds(compiling)} s in all." if compiling >= 0.05 else ""
         where = f", on {'; '.join(result.hardware)}" if result.hardware else ""
         yield f"Seconds are the median finished run{where}.{apart}"

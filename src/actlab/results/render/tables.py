@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from actlab.results.render.numbers import NOTHING, Numbers, duration
+from actlab.results.render.numbers import NOTHING, Numbers, in_seconds
 from actlab.results.statistics.analysis import Analysis
 from actlab.results.statistics.summary import ArmSummary, distinct
 from actlab.results.statistics.verdicts import Contrast
@@ -20,12 +20,10 @@ class Table:
 
 def tables(result: Analysis) -> list[Table]:
     numbers = Numbers(result)
-    found = [_arms(result, result.arms, numbers), *_comparisons(result.comparisons, result.arms, numbers)]
+    found = [_arms(result, result.arms, numbers), *_comparisons(result.comparisons, numbers)]
     if result.equal_time_arms:
         found.append(_arms(result, result.equal_time_arms, numbers, equal_time=True))
-        found += _comparisons(
-            result.equal_time_comparisons, result.equal_time_arms, numbers, ", at equal time"
-        )
+        found += _comparisons(result.equal_time_comparisons, numbers, ", at equal time")
     if search := result.search:
         rows = [[row.name, str(search[row.name]), _options(row.tuned)] for row in result.arms]
         caption = "Tuned on a validation split; no verdict uses those scores"
@@ -60,7 +58,7 @@ def _arms(result: Analysis, rows: Sequence[ArmSummary], numbers: Numbers, equal_
     if any(row.errors for row in rows) and not result.study.published:
         columns.append(("errors", [str(len(row.errors)) for row in rows]))
     if any(record.seconds is not None for record in result.records):
-        columns.append(("seconds", [duration(row.seconds) for row in rows]))
+        columns.append(("seconds", [in_seconds(row.seconds) for row in rows]))
     for name in distinct(name for row in rows for name in row.measures):
         columns.append(
             (name, [f"{row.measures[name]:.1%}" if name in row.measures else NOTHING for row in rows])
@@ -76,17 +74,15 @@ def _arms(result: Analysis, rows: Sequence[ArmSummary], numbers: Numbers, equal_
     return Table(["arm", *(name for name, _ in columns)], kinds, cells, caption)
 
 
-def interval_is_hidden(one: Contrast, arms: Sequence[ArmSummary]) -> bool:
-    """Whether its interval rests on two runs and decides nothing. It can be a thousand times their spread."""
-    two = any(len(row.values) == 2 for row in arms if row.name in (one.arm, one.baseline))
-    return two and one.verdict == "inconclusive" and one.ci95 is not None and one.ci95[0] <= 0 <= one.ci95[1]
+def interval_is_hidden(one: Contrast) -> bool:
+    """Whether it rests on two seeds and decides nothing. It can then be a thousand times their spread."""
+    undecided = one.verdict == "inconclusive" and one.ci95 is not None and one.ci95[0] <= 0 <= one.ci95[1]
+    return one.seeds == 2 and undecided
 
 
-def _comparisons(
-    comparisons: Sequence[Contrast], arms: Sequence[ArmSummary], numbers: Numbers, suffix: str = ""
-) -> Iterator[Table]:
+def _comparisons(comparisons: Sequence[Contrast], numbers: Numbers, suffix: str = "") -> Iterator[Table]:
     def difference(one: Contrast) -> str:
-        return numbers(one.difference, None if interval_is_hidden(one, arms) else one.ci95, "+")
+        return numbers(one.difference, None if interval_is_hidden(one) else one.ci95, "+")
 
     for baseline in distinct(comparison.baseline for comparison in comparisons):
         rows = [
@@ -100,5 +96,9 @@ def _comparisons(
 
 def labelled_rows(result: Analysis) -> list[tuple[str, ArmSummary]]:
     """Every row once, with a label that tells an equal-time row from the arm's ordinary one."""
-    timed = [(f"{row.name} at equal time", row) for row in result.equal_time_arms[1:]]
+    timed = [
+        (f"{row.name} at equal time", row)
+        for row in result.equal_time_arms
+        if row.records and row.records[0].phase == "equal_time"
+    ]
     return [(row.name, row) for row in result.arms] + timed

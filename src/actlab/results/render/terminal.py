@@ -12,13 +12,13 @@ from rich.table import Table
 from rich.text import Text
 
 from actlab.results.render import sentences, tables
+from actlab.results.render.answer import answer
 from actlab.results.statistics.analysis import Analysis
 
 _COLOURS = {"better": "bold green", "worse": "bold red", "equivalent": "bold blue", "inconclusive": "yellow"}
 # One rule under the header, in ASCII, so that `print(result)` works in any encoding that has ±.
 _RULE = Box("    \n    \n -  \n    \n    \n    \n    \n    \n", ascii=True)
 _NAME_WIDTH = 36
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def renderable(result: Analysis) -> Group:
@@ -31,6 +31,7 @@ def renderable(result: Analysis) -> Group:
         findings += [_text(arm, "bold")] * (arm != last) + [Padding.indent(_text(sentence), 2)]
         last = arm
     blocks: list[Sequence[RenderableType]] = [
+        [_text(answer(result), "bold")],
         [line for line in head if line],
         *(_table(table) for table in tables.tables(result)),
         findings,
@@ -70,4 +71,4 @@ def _broken_at_commas(name: str) -> str:
 
 def _text(text: str, style: str = "") -> Text:
     """Text that is never markup, an emoji code or an escape sequence."""
-    return Text(_CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text), style)
+    return Text(sentences.printable(text), style)

@@ -8,6 +8,9 @@ from functools import cached_property
 from statistics import mean, median
 from typing import Any
 
+import numpy as np
+from scipy.special import stdtrit
+
 from actlab.common.wording import last_line
 from actlab.results.record import Record
 from actlab.results.statistics import sequential
@@ -27,6 +30,8 @@ def distinct(texts: Iterable[str]) -> list[str]:
 
 @dataclass(frozen=True, repr=False)
 class ArmSummary:
+    """One row of the table."""
+
     name: str
     records: Sequence[Record]
     """In order of seed, errors included."""
@@ -58,26 +63,35 @@ class ArmSummary:
         return len(self.divergences)
 
     @cached_property
-    def values(self) -> list[float]:
+    def by_seed(self) -> dict[int, float]:
         """The finished runs' scores."""
-        return [float(record.score) for record in self.finished if record.score is not None]
+        return {record.seed: float(record.score) for record in self.finished if record.score is not None}
+
+    @cached_property
+    def values(self) -> list[float]:
+        return list(self.by_seed.values())
 
     @cached_property
     def mean(self) -> float | None:
         return mean(self.values) if self.values else None
 
     @cached_property
-    def variance(self) -> float | None:
-        """None under two finished runs, or for scores too large to square."""
-        variance = sequential.variance(self.values, self.step) if len(self.values) > 1 else math.nan
-        return variance if math.isfinite(variance) else None
+    def sample_variance(self) -> float:
+        """NaN under two finished runs, and not finite for scores too large to square."""
+        if len(self.values) < 2:
+            return math.nan
+        with np.errstate(all="ignore"):
+            return float(sequential.running_moments(np.array(self.values))[1][-1])
 
     @cached_property
     def ci95(self) -> Interval | None:
-        if self.mean is None or self.variance is None:
+        """The ordinary t interval of the mean, with the allowance for ties."""
+        if self.mean is None or not math.isfinite(self.sample_variance):
             return None
-        half = sequential.mean_half_width(self.variance, len(self.values))
-        return self.mean - half, self.mean + half
+        runs = len(self.values)
+        variance = sequential.floored(self.sample_variance, runs, self.step)
+        half = float(-stdtrit(runs - 1, sequential.ALPHA / 2) * np.sqrt(variance / runs))
+        return (self.mean - half, self.mean + half) if math.isfinite(half) else None
 
     @cached_property
     def seconds(self) -> float | None:
@@ -119,29 +133,6 @@ class ArmSummary:
     def error_lines(self) -> Counter[str]:
         """The last line of each traceback, counted."""
         return Counter(error_line(record) for record in self.errors)
-
-    def to_dict(self) -> dict[str, Any]:
-        ran = [record for record in self.records if record.status != "error"]
-        return {
-            "name": self.name,
-            "runs": self.runs,
-            "diverged": self.diverged,
-            "mean": self.mean,
-            "ci95": self.ci95,
-            "scores": [score_of(record) for record in ran],
-            "seconds": self.seconds,
-            "diagnosis": self.diagnosis.get("text"),
-            "seeds": [record.seed for record in ran],
-            "divergences": [{"seed": record.seed, "reason": record.reason} for record in self.divergences],
-            "errors": len(self.errors),
-            "tracebacks": [{"seed": record.seed, "traceback": record.reason} for record in self.errors],
-            "compile_seconds": self.compile_seconds,
-            "budget": self.budget,
-            "tuned": self.tuned,
-            "measures": self.measures,
-            "hardware": self.hardware,
-            "paths": self.paths,
-        }
 
 
 def error_line(record: Record) -> str:
