@@ -1,6 +1,6 @@
 """How often actlab's verdicts are false, and how many seeds they take, by seeded simulation.
 
-python benchmarks/verdicts.py [false-wins] [seeds] [power] [fit] [--tables 20000]
+python benchmarks/verdicts.py [false-wins] [seeds] [power] [fit] [--tables 10000]
 
 `seeds` also runs AdaStop (Mathieu et al., arXiv 2306.10882) if `pip install adastop` has been run.
 `fit` prints the SCALES of actlab.results.statistics.sequential.
@@ -92,11 +92,12 @@ def false_wins(draw, arms, tables, pairings, step=0.0, equal=slice(None), horizo
 def seeds_until_verdict(scores, paired=True):
     """(table, arm - 1): the seeds that each arm runs, when a decided arm is no longer run."""
     family, cap = scores.shape[1] - 1, scores.shape[2]
-    largest = estimates(scores, paired).largest_family(family)
-    seeds, running = np.full(largest.shape[:2], cap), np.ones(largest.shape[:2], bool)
+    found = estimates(scores, paired)
+    seeds, running = np.full((len(scores), family), cap), np.ones((len(scores), family), bool)
     best = np.zeros_like(seeds)
     for look in range(cap - 1):
-        now = largest[..., look] * running
+        now = np.zeros_like(seeds)
+        now[running] = found[..., look][running].largest_family(family)
         best = np.maximum(best, now)
         decided = now >= sequential.step_up(best)
         seeds[decided] = look + 2
@@ -246,8 +247,8 @@ def main():
     parts = {"false-wins": report_false_wins, "seeds": report_seeds, "power": report_power, "fit": report_fit}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", choices=parts, help="default: all but fit")
-    parser.add_argument("--tables", type=int, default=20_000)
-    parser.add_argument("--adastop-tables", type=int, default=40, help="each takes seconds")
+    parser.add_argument("--tables", type=int, default=10_000)
+    parser.add_argument("--adastop-tables", type=int, default=50, help="each takes a few tenths of a second")
     options = parser.parse_args()
     for name in options.parts or list(parts)[:-1]:
         parts[name](options)
