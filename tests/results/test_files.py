@@ -106,6 +106,7 @@ def test_actlabs_own_csv_gives_its_result_again(runs, tmp_path):
         (lines("act,seed,loss,step\n", "{0},0,{2},{1}"), {}, "seed 0 twice.*loss, step"),
         (lines("act,step,loss\n", "{},{},{}"), {}, "steps and not runs"),
         (PLAIN + "GELU,4,2.0\n", {}, "line 10: is 'GELU' the arm 'gelu'"),
+        (PLAIN + "ｇelu.,4,2.0\n", {}, "the arm 'gelu'"),
         (PLAIN + "mean,,2.0\n", {}, "line 10: the seed is missing"),
         (PLAIN + "gelu,4,high\n", {}, "line 10: 'val_loss' holds 'high'"),
         (PLAIN + "gelu,4,2,5\n", {}, "line 10, has 4 cells"),

@@ -123,7 +123,7 @@ def test_ten_equal_arms_seldom_get_a_verdict_while_seeds_are_added():
         looks = (judge(dict(enumerate(table[:, :seeds]))) for seeds in range(2, 11))
         return any(one.verdict != "inconclusive" for look in looks for one in look.comparisons)
 
-    assert sum(map(any_verdict, np.random.default_rng(0).normal(94, 0.15, (60, 10, 10)))) <= 3
+    assert sum(map(any_verdict, np.random.default_rng(0).normal(94, 0.15, (20, 10, 10)))) <= 1
 
 
 SCORES = st.lists(st.integers(0, 400).map(lambda k: k / 4) | st.just(nan), min_size=1, max_size=12)

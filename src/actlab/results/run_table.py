@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -131,9 +132,10 @@ def _arm_names(sheet: Sheet, asked: str | None) -> dict[str, str]:
                 place, f"{columns[0]!r} is empty. Name the arm, or remove the row if it is no run."
             )
         name = re.sub(r"^'(?=[-=+@])", "", name)  # the apostrophe that keeps a spreadsheet from running it
-        if spellings.setdefault(name.casefold(), name) != name:
+        spelling = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        if spellings.setdefault(spelling, name) != name:
             raise sheet.error(
-                place, f"is {name!r} the arm {spellings[name.casefold()]!r}? Spell them alike, or apart."
+                place, f"is {name!r} the arm {spellings[spelling]!r}? Spell them alike, or apart."
             )
         options = ",".join(f"{short_name(column)}={row[column]}" for column in columns[1:] if row.get(column))
         names[place] = f"{name}:{options}" if options else name

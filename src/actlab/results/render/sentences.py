@@ -85,9 +85,9 @@ def _scope(result: Analysis) -> Iterator[str]:
     """What a verdict is about, and how many failures its seeds could have missed."""
     if not result.family:
         return
-    settings = "each arm's tuned settings" if result.search else "no tuning by actlab"
+    settings = "each arm's tuned settings" if result.search else "these settings"
     yield (
-        f"A verdict is about the mean {result.study.metric} with this model, data and length of training, "
+        f"A verdict is about the mean {result.study.metric} with this model, data and training length, "
         f"and {settings}."
     )
     if clean := [row.runs for row in result.arms if row.runs and not row.diverged]:
