@@ -98,6 +98,37 @@ def test_padding_is_not_counted(family):
     assert (masked.zeros, masked.skippable) == pytest.approx((plain.zeros, plain.skippable), abs=2e-3)
 
 
+@pytest.mark.parametrize("back_end", ["eager", "grouped_mm"])
+@pytest.mark.parametrize("chosen", [1, 2])
+def test_padding_is_not_counted_in_routed_experts(back_end, chosen):
+    transformers = pytest.importorskip("transformers")
+    size = {
+        "hidden_size": 8,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "vocab_size": 20,
+    }
+    config = transformers.MixtralConfig(
+        **size, num_key_value_heads=2, num_experts_per_tok=chosen, hidden_act="relu2", pad_token_id=0
+    )
+    model = transformers.AutoModel.from_config(config, experts_implementation=back_end)
+    rows = [torch.randint(1, 20, (length,)) for length in (3, 12, 3, 7)]
+    padded = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side="left")
+    (masked,) = actlab.sparsity(model, {"input_ids": padded, "attention_mask": (padded > 0).long()}).layers
+    assert masked.zeros == pytest.approx(actlab.sparsity(model, [row[None] for row in rows]).zeros)
+
+
+def test_int8_weights_give_the_figures_of_the_weights_that_they_stand_for():
+    quantization = pytest.importorskip("torchao.quantization")
+    model, plain, x = block(nn.ReLU()), block(nn.ReLU()), torch.randn(200, 8)
+    quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
+    for i in (0, 3):
+        plain[i].load_state_dict({"weight": model[i].weight.dequantize(), "bias": model[i].bias})
+    found, expected = (actlab.sparsity(each, x) for each in (model, plain))
+    assert (found.zeros, found.skippable) == pytest.approx((expected.zeros, expected.skippable), abs=2e-3)
+
+
 @pytest.mark.parametrize(
     ("batches", "options", "message"),
     [

@@ -3,6 +3,7 @@ import io
 import json
 import warnings
 from functools import partial
+from types import MethodType
 
 import pytest
 import torch
@@ -213,50 +214,137 @@ def test_the_alternatives_to_stacked_squares_raise_no_warning(name, options, sta
     assert bool(result.warnings) == stacks
 
 
+def test_squares_side_by_side_do_not_stack():
+    model = Custom(lambda m, h: m.act(m.b(h)) + m.act(m.a(h)), nn.ReLU())
+    assert actlab.swap(model, "relu2").warnings == []
+
+
 def test_one_square_in_each_block_raises_no_warning():
     assert actlab.swap(nn.Transformer(8, 2, 2, 2, 16, batch_first=True), "relu2").warnings == []
 
 
-def helper(x):
-    return F.silu(x)
+def project(layer, x):
+    return F.silu(layer(x))
 
 
-class Functional(nn.Module):
-    def forward(self, x):
-        return self.more(F.relu(x)) + helper(x) + nn.LeakyReLU()(x) + torch.sigmoid(x) @ torch.eye(6)
-
-    def more(self, x):
-        return torch.nn.functional.gelu(x)
-
-
-def test_functions_called_in_forward_are_listed():
-    result = actlab.swap(mlp(nn.ReLU(), Functional()), "relu2")
-    assert set(reasons(result)) == {"3.relu()", "3.gelu()", "3.silu()", "3.LeakyReLU()"}
-
-
-def test_functions_are_listed_where_there_is_no_source():
-    scope = {"nn": nn}
-    exec("class Net(nn.Linear):\n def forward(self, x): return super().forward(x).relu()", scope)
-    with pytest.raises(actlab.UsageError, match=r"(?s)Nothing to swap.*relu\(\).*attribute"):
-        actlab.swap(scope["Net"](2, 2), "relu2")
-
-
-def test_sites_where_a_swap_would_not_take_are_reported():
+def test_what_a_swap_cannot_reach_is_reported():
     class Odd(nn.Module):
         def __init__(self):
             super().__init__()
-            self.fc, self.in_place, self.idle = nn.Linear(6, 6), nn.ReLU(inplace=True), nn.ReLU()
-            self.plain = [nn.GELU()]
+            self.fc, self.act, self.idle, self.plain = nn.Linear(6, 6), nn.ReLU(), nn.ReLU(), [nn.GELU()]
 
         def forward(self, x):
-            x = self.fc(x)
-            self.in_place(x)
-            return self.plain[0](x)
+            return self.plain[0](project(self.fc, self.act(x)))
 
     with pytest.warns(actlab.SwapWarning, match="No call of idle"):
         result = actlab.swap(Odd(), "gelu")
-    assert "in place" in reasons(result)["in_place"]
     assert "plain list" in reasons(result)["plain()"]
+    assert "hold it in an attribute" in reasons(result)["silu()"]
+
+
+class Custom(nn.Module):
+    def __init__(self, body, act):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body, self.act, self.a, self.b = body, act, nn.Linear(6, 6), nn.Linear(6, 6)
+
+    def forward(self, x):
+        return self.body(self, self.a(x))
+
+
+class SquareInPlace(nn.Module):
+    def forward(self, x):
+        return x.copy_(x.clone().relu().square())
+
+
+@pytest.mark.parametrize("example", [None, torch.ones(2, 6)])
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda m, h: m.b(m.act(h)) + h,
+        lambda m, h: (m.act(h), m.b(h))[1],
+        lambda m, h: m.b(m.act(F.dropout(h, 0.0).flatten(1))) * h,
+        lambda m, h: torch.cat([h.view(-1, 6), m.b(m.act(h))]),
+    ],
+)
+def test_whatever_read_an_in_place_result_still_does(body, example):
+    model, by_hand, x = Custom(body, nn.ReLU(inplace=True)), Custom(body, SquareInPlace()), torch.randn(3, 6)
+    actlab.swap(model, "relu2", example_input=example)
+    for each in (model, by_hand):
+        each(x).sum().backward()
+    torch.testing.assert_close((model(x), model.a.weight.grad), (by_hand(x), by_hand.a.weight.grad))
+
+
+def test_a_shortcut_around_a_sequential_that_starts_in_place():
+    model = Custom(lambda m, h: m.act(h) + h, nn.Sequential(nn.ReLU(inplace=True), nn.Linear(6, 6)))
+    before = model(x := torch.randn(3, 6))
+    actlab.swap(model, "relu")
+    assert torch.equal(model(x), before)
+
+
+@pytest.mark.parametrize("example", [None, torch.ones(2, 6)])
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda m, h: m.b(h) * (m.act(h + 3) / 6),
+        lambda m, h: m.b(m.act(h) ** 2),
+        lambda m, h: m.b(h * m.act(h)),
+    ],
+)
+def test_an_attribute_inside_an_inline_formula_is_left_alone(body, example):
+    result = actlab.swap(mlp(nn.ReLU(), Custom(body, nn.ReLU6())), "relu2", example_input=example)
+    assert (swapped(result), list(reasons(result))) == (["1"], ["3.act"])
+
+
+def test_a_function_held_by_the_class_is_swapped_on_the_instance_alone():
+    class Shared(nn.Linear):
+        act = staticmethod(F.relu)
+
+        def forward(self, x):
+            return self.act(super().forward(x))
+
+    model, x = Shared(6, 6), torch.randn(3, 6)
+    expected = model(x) ** 2
+    actlab.swap(model, "relu2")
+    torch.testing.assert_close(copy.deepcopy(model)(x), expected)
+    assert Shared.act is F.relu
+
+
+@pytest.mark.parametrize("example", [None, torch.ones(2, 6)])
+def test_a_forward_patched_on_the_instance_is_refused_if_it_bypasses_the_site(example):
+    model = nn.Sequential(Holder(nn.SiLU()), Holder(nn.SiLU()))
+    wrapped = model[0].forward
+    model[0].forward = lambda x: 2 * wrapped(x)
+    model[1].forward = MethodType(lambda self, x: F.silu(self.fc(x)), model[1])
+    with pytest.raises(actlab.UsageError, match=r"no effect at 1\.act: forward was replaced"):
+        actlab.swap(model, "relu2", example_input=example)
+    assert isinstance(model[0].act, nn.SiLU)
+    assert swapped(actlab.swap(model, "relu2", exclude="1.act", example_input=example)) == ["0.act"]
+
+
+def test_a_gated_name_fits_only_blocks_that_are_gated():
+    model, built = (actlab.FeedForward(4, 8, name) for name in ("swiglu", "reglu"))
+    actlab.swap(model, "reglu")
+    built.load_state_dict(model.state_dict())
+    assert torch.equal(model(x := torch.randn(3, 4)), built(x))
+    with pytest.raises(actlab.UsageError, match="gated unit"):
+        actlab.swap(mlp(nn.ReLU()), "swiglu")
+
+
+def test_any_class_can_be_swapped_in_without_drawing_random_numbers():
+    class Scaled(nn.Module):
+        def __init__(self, channels):
+            super().__init__()
+            self.scale = nn.Parameter(torch.rand(channels))
+
+        def forward(self, x):
+            return self.scale * x.relu()
+
+    model = mlp(nn.GELU(), nn.GELU())
+    state = torch.get_rng_state()
+    actlab.swap(model, Scaled)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert [[p.shape for p in model[i].parameters()] for i in (1, 3)] == [[(6,)]] * 2
 
 
 @pytest.mark.parametrize("name", ["star_relu", "asqu", "xielu"])
@@ -377,6 +465,6 @@ def test_handing_self_to_a_helper_is_a_call_only_if_the_helper_names_the_site():
         def forward(self, x):
             return through_the_module(self, self.fc(x))
 
-    with pytest.warns(actlab.SwapWarning, match="No call of act"):
+    with pytest.raises(actlab.UsageError, match="no call of act"):
         actlab.swap(Bypassed(), "relu2")
     assert actlab.swap(Used(), "relu2").warnings == []

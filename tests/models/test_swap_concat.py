@@ -134,7 +134,7 @@ def test_one_concat_activation_replaces_another_without_resizing():
 @pytest.mark.parametrize(
     "build",
     [
-        lambda: Net(lambda m, x: m.act(m.fc(x)) if x.sum() > -1e9 else x, fc=nn.Linear(4, 4)),
+        lambda: Net(lambda m, x: m.act(m.fc(torch.from_numpy(x.numpy()))), fc=nn.Linear(4, 4)),
         lambda: Net(lambda m, x: m.act(m.norm(m.fc(x))), fc=nn.Linear(4, 4), norm=OwnNorm(4)),
     ],
 )
@@ -158,7 +158,7 @@ def plain(m, x):
 
 UNSAFE = {
     "odd width": lambda: Net(plain, fc=nn.Linear(4, 5)),
-    "also used elsewhere": lambda: Net(lambda m, x: m.act(h := m.fc(x)) * h, fc=nn.Linear(4, 4)),
+    "also used elsewhere": lambda: Net(lambda m, x: m.act(h := m.fc(x)) * h.sum(), fc=nn.Linear(4, 4)),
     "fc is also used": lambda: Net(lambda m, x: m.fc(m.act(m.fc(x))), fc=nn.Linear(4, 4)),
     "shares its|fails on": lambda: Net(lambda m, x: m.act(m.fc(x)) @ m.fc.weight, fc=nn.Linear(4, 4)),
     "output of '2' is also used": lambda: Net(lambda m, x: m.act(m.fc(x) + x), fc=nn.Linear(4, 4)),

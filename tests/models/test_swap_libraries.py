@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 
@@ -74,11 +76,87 @@ def test_a_baseline_built_from_the_same_config_keeps_its_own():
     assert variant.encoder.config is variant.config
 
 
-@pytest.mark.parametrize(("family", "part"), [("llama", "model.layers"), ("clip", "vision_model")])
-def test_swapping_a_part_updates_the_config_of_the_whole(family, part, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "part"), [("llama", "model.layers"), ("llama", "model"), ("clip", "vision_model")]
+)
+def test_swapping_a_part_is_warned_of_and_the_advice_works(family, part, tmp_path):
+    with pytest.warns(actlab.SwapWarning, match="from_pretrained will not.*whole model.*include="):
+        actlab.swap((whole := build(family)[0]).get_submodule(part), "relu2")
     model, inputs = build(family)
-    assert actlab.swap(model.get_submodule(part), "relu2").warnings == []
+    assert actlab.swap(model, "relu2", include=part).warnings == []
     assert torch.allclose(reloaded(model, tmp_path)(**inputs)[0], model(**inputs)[0], atol=1e-6)
+    assert repr(model) == repr(whole)
+
+
+def causal(family, **options):
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    experts = {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+    size = TEXT | experts | {"num_key_value_heads": 2, "head_dim": 4, "initializer_range": 0.3}
+    return transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **size | options)
+    ).eval()
+
+
+def logits(model):
+    return model(**TOKENS, use_cache=False).logits
+
+
+@pytest.mark.parametrize("example", [None, TOKENS | {"use_cache": False}])
+@pytest.mark.parametrize("family", ["mixtral", "qwen2_moe"])
+def test_routed_experts_are_swapped_and_do_not_stack(family, example):
+    model, built = (
+        causal(family, shared_expert_intermediate_size=8, hidden_act=act) for act in ("silu", "relu2")
+    )
+    assert actlab.swap(model, "relu2", example_input=example).warnings == []
+    torch.testing.assert_close(logits(model), logits(built))
+
+
+@pytest.mark.parametrize("back_end", ["eager", "grouped_mm", "batched_mm"])
+def test_experts_that_spell_out_their_activation(back_end, monkeypatch):
+    def by_hand(self, both):
+        gate, up = both[..., ::2].clamp(max=self.limit), both[..., 1::2].clamp(-self.limit, self.limit)
+        return (up + 1) * gate.relu().square()
+
+    model, edited = (causal("gpt_oss", experts_implementation=back_end) for _ in range(2))
+    assert len(actlab.swap(model, "relu2").swapped) == 2
+    monkeypatch.setattr(type(edited.model.layers[0].mlp.experts), "_apply_gate", by_hand)
+    torch.testing.assert_close(logits(copy.deepcopy(model)), logits(edited))
+
+
+def test_a_fused_experts_back_end_is_refused_and_the_advice_works():
+    model = causal("mixtral")
+    model.config._experts_implementation = "sonicmoe"
+    with pytest.raises(actlab.UsageError, match=r"no effect.*set_experts_implementation\('grouped_mm'\)"):
+        actlab.swap(model, "relu2")
+    model.set_experts_implementation("grouped_mm")
+    actlab.swap(model, "relu2")
+    torch.testing.assert_close(logits(model), logits(causal("mixtral", hidden_act="relu2")))
+
+
+def test_a_config_field_that_also_sets_another_activation_is_not_edited():
+    heads = {f"linear_{kind}_head_dim": 4 for kind in ("key", "value")}
+    model = causal("qwen3_5_text", layer_types=["linear_attention", "full_attention"], **heads)
+    with pytest.warns(actlab.SwapWarning, match="from_pretrained will not"):
+        actlab.swap(model, "relu2")
+    assert model.config.hidden_act == "silu"
+
+
+def test_an_adapter_is_warned_of_and_the_advice_works(tmp_path):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(
+        causal("llama"), peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    )
+    with pytest.warns(actlab.SwapWarning, match="adapter.*repeat the swap.*PeftModel.from_pretrained"):
+        actlab.swap(model, "relu2")
+    model.eval().save_pretrained(tmp_path)
+    actlab.swap(base := causal("llama"), "relu2")
+    torch.testing.assert_close(logits(peft.PeftModel.from_pretrained(base, tmp_path)), logits(model))
+
+
+def test_a_timm_model_is_warned_of():
+    with pytest.warns(actlab.SwapWarning, match="create_model.*load_state_dict"):
+        actlab.swap(pytest.importorskip("timm").create_model("test_vit"), "relu2")
 
 
 def test_a_pretrained_model_is_warned_of_and_its_pooler_left(tmp_path):
@@ -86,13 +164,6 @@ def test_a_pretrained_model_is_warned_of_and_its_pooler_left(tmp_path):
     with pytest.warns(actlab.SwapWarning, match="pretrained.*training again"):
         result = actlab.swap(model, "relu2")
     assert [entry.name for entry in result.skipped] == ["pooler.activation"]
-
-
-def test_torchvision_resnet():
-    model = pytest.importorskip("torchvision").models.resnet18()
-    with pytest.warns(actlab.SwapWarning, match="Squares stack"):
-        result = actlab.swap(model, "relu2")
-    assert [entry.calls for entry in result.swapped] == [1] + [2] * 8
 
 
 @pytest.mark.parametrize(

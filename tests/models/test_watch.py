@@ -138,7 +138,7 @@ def test_an_explosion_is_cured_by_a_lower_rate():
 
 
 @pytest.mark.parametrize(("dtype", "kind"), [(None, "explosion"), (torch.float16, "overflow")])
-def test_stacked_squares_are_cured_by_smelu_or_by_fewer_squares(dtype, kind):
+def test_stacked_squares_are_cured_by_smelu(dtype, kind):
     def build(**options):
         model = scaled(mlp(depth=5), **{f"b{i}": 2.4 for i in range(5)})
         actlab.swap(model, "relu2", **options)
@@ -148,7 +148,13 @@ def test_stacked_squares_are_cured_by_smelu_or_by_fewer_squares(dtype, kind):
     assert (found.kind, found.step, found.remedy) == (kind, 1, REMEDIES["squares"])
     actlab.swap(model := build(), "smelu")
     assert cured(train(model, rate=0.05, dtype=dtype))
-    assert cured(train(build(include="b1"), rate=0.05, dtype=dtype))
+
+
+def test_the_arms_that_the_remedy_for_stacked_squares_names_do_train():
+    arms = ["smelu", "relu2:alternate,bias_start=2.5"]
+    assert all(arm in REMEDIES["squares"] for arm in arms)
+    result = actlab.compare(arms, data="digits", preset="tiny", seeds=1, progress=False)
+    assert min(arm["mean"] for arm in result.to_dict()["arms"]) > 80
 
 
 @pytest.mark.parametrize("act", [nn.ReLU, nn.GELU, nn.SiLU, actlab.ReLU2, actlab.StarReLU])
@@ -386,6 +392,36 @@ def test_recomputing_a_checkpoint_is_no_step(reentrant):
 
     w, _ = train(Saver(*mlp(depth=2)), steps=7)
     assert (w.steps, w.to_dict()["sites"], w.diagnosis()) == (7, ["0.act", "1.act"], None)
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_gradients_are_the_same_under_reentrant_checkpointing(whole):
+    class Saver(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=True)
+
+    def readings(kind):
+        torch.manual_seed(0)
+        shared = nn.Sigmoid()
+        model = nn.Sequential(*(kind(nn.Linear(8, 8), shared, nn.Linear(8, 8), shared) for _ in range(6)))
+        model.append(nn.Linear(8, 2))
+        with actlab.watch(model) as w:
+            for _ in range(6):
+                (model if whole else model.forward)(torch.randn(64, 8, requires_grad=True)).sum().backward()
+        return w.to_dict()
+
+    assert readings(Saver) == readings(nn.Sequential)
+    assert readings(Saver)["diagnosis"]["kind"] == "vanishing gradient"
+
+
+def test_squares_in_separate_residual_blocks_are_not_blamed():
+    class Residual(nn.Sequential):
+        def forward(self, x):
+            return x + super().forward(x)
+
+    model = nn.Sequential(*(Residual(actlab.FeedForward(8)) for _ in range(2)), nn.Linear(8, 2))
+    model[1][0].up.weight.data.mul_(1e4)
+    check(train(model, steps=10), "explosion", 1, "1.0.activation", "init")
 
 
 def test_a_compiled_model_is_watched_uncompiled():

@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import pairwise
 from types import CodeType, FunctionType, ModuleType
 
 from torch import nn
@@ -28,43 +27,51 @@ class Mentions:
     """How often each `self.name` is read."""
     methods: dict[str, set[str]] = field(default_factory=dict)
     """The attributes that each method reads."""
-    discarded: set[str] = field(default_factory=set)
-    """Attributes called as a statement, with the result thrown away."""
     functions: Counter[str] = field(default_factory=Counter)
     """Activations reached in some other way than through `self`, such as `F.relu`."""
     names: set[str] = field(default_factory=set)
     """Every name that follows a dot."""
+    code: set[FunctionType] = field(default_factory=set)
+    """The methods and helper functions that were read."""
     indirect: bool = False
     """Whether it may reach its children without naming them, as a Sequential does."""
 
 
-def mentions(module: nn.Module) -> Mentions:
-    """Covers `forward` and the methods and helper functions that it names, in turn."""
-    return _read(type(module))  # type: ignore[arg-type]
+def mentions(module: nn.Module | type[nn.Module], start: FunctionType | None = None) -> Mentions:
+    """Covers `forward`, or `start` in its place, and the methods and helpers named there, in turn."""
+    return _read(module if isinstance(module, type) else type(module), start)  # type: ignore[arg-type]
+
+
+def names_in(code: CodeType) -> set[str]:
+    """The globals, attributes and enclosing variables that a function, or one nested in it, names."""
+    return set(code.co_names + code.co_freevars).union(*map(names_in, _nested(code)))
+
+
+def _nested(code: CodeType) -> list[CodeType]:
+    return [each for each in code.co_consts if isinstance(each, CodeType)]
 
 
 @lru_cache(maxsize=1024)
-def _read(kind: type[nn.Module]) -> Mentions:
+def _read(kind: type[nn.Module], start: FunctionType | None) -> Mentions:
     found = Mentions()
-    todo, seen = _methods(kind, "forward")[:1], set()
+    todo = [start] if start else _methods(kind, "forward")[:1]
     found.indirect = not todo
     while todo:
         function = todo.pop()
-        if function in seen:
+        if function in found.code:
             continue
-        seen.add(function)
-        is_method = function in _methods(kind, function.__name__)
+        found.code.add(function)
+        is_method = function is start or function in _methods(kind, function.__name__)
         this = function.__code__.co_varnames[0] if is_method and function.__code__.co_argcount else None
         # Otherwise a bare `self` is only being handed to a helper, which says nothing of any one child.
         looks_up = hasattr(kind, "__getitem__") or hasattr(kind, "__iter__")
         looks_up |= "getattr" in function.__code__.co_names
-        for (base, *names), discarded in _chains(function.__code__):
+        for base, *names in _chains(function.__code__):
             found.names.update(names)
             found.indirect |= (base == this and not names and looks_up) or bool(_ALL_CHILDREN & set(names))
             if base == this and names:
                 found.attributes[names[0]] += len(names) == 1
                 found.methods.setdefault(function.__name__, set()).add(names[0])
-                found.discarded.update(names if discarded and len(names) == 1 else ())
                 todo += _methods(kind, names[0])[:1]
                 continue
             helper = function.__globals__.get(base)
@@ -76,7 +83,7 @@ def _read(kind: type[nn.Module]) -> Mentions:
                 found.functions[last] += 1
             elif base == "super":
                 overrides = _methods(kind, function.__name__)
-                todo += overrides[overrides.index(function) + 1 :][:1] if is_method else []
+                todo += overrides[overrides.index(function) + 1 :][:1] if function in overrides else []
             elif isinstance(helper, FunctionType) and _package(helper) == _package(function) != "torch":
                 todo.append(inspect.unwrap(helper))
     return found
@@ -93,25 +100,17 @@ def _methods(kind: type[nn.Module], name: str) -> list[FunctionType]:
     return [function for function in unwrapped if isinstance(function, FunctionType)]
 
 
-def _chains(code: CodeType) -> list[tuple[list[str], bool]]:
-    """Every dotted name (`""` stands for an expression), and whether a statement only calls it."""
-    chains: list[tuple[list[str], bool]] = []
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    dropped = {
-        (call.positions.lineno, call.positions.col_offset)
-        for call, after in pairwise(steps)
-        if call.opname.startswith("CALL") and after.opname == "POP_TOP" and call.positions
-    }
+def _chains(code: CodeType) -> list[list[str]]:
+    """Every dotted name, as a list of its parts. `""` stands for an expression."""
+    chains: list[list[str]] = []
     chain = None
-    for step in steps:
-        if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+    for step in dis.get_instructions(code):
+        if step.opname == "LOAD_ATTR":
             if chain is None:
-                chains.append((chain := [""], False))
+                chains.append(chain := [""])
             chain.append(step.argval)
         elif re.search("LOAD_(FAST|GLOBAL|DEREF|NAME)", step.opname):
-            chain = [step.argval[-1] if isinstance(step.argval, tuple) else step.argval]
-            start = step.positions and (step.positions.lineno, step.positions.col_offset)
-            chains.append((chain, start in dropped))
-        else:
+            chains.append(chain := [step.argval[-1] if isinstance(step.argval, tuple) else step.argval])
+        elif step.opname != "EXTENDED_ARG":
             chain = None
-    return chains + [c for inner in code.co_consts if isinstance(inner, CodeType) for c in _chains(inner)]
+    return chains + [chain for inner in _nested(code) for chain in _chains(inner)]

@@ -1,6 +1,7 @@
 """Recognising an activation by what it does to numbers, not from a list of other libraries' classes."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -8,7 +9,8 @@ from torch import Tensor, nn
 
 from actlab.activations import Activation, ActivationModule
 from actlab.activations.probe import is_superlinear
-from actlab.models.inspect.state import drop_hooks, rehearsal
+from actlab.models.inspect.adapter import CallAdapter
+from actlab.models.inspect.state import dry_run
 
 HIDDEN = "hidden"
 GATE = "it saturates, like a gate or a pooler's tanh"
@@ -55,6 +57,8 @@ def _could_be_elementwise(module: nn.Module) -> bool:
     tensors = [*module._parameters.values(), *module._buffers.values()]
     if any(t is not None and (nn.parameter.is_lazy(t) or t.numel() > 1) for t in tensors):
         return False
+    if isinstance(module, CallAdapter):
+        return False
     if isinstance(module, nn.Sequential):
         return len(module) > 1 and all(role(child) for child in module)
     home = type(module).__module__
@@ -69,8 +73,7 @@ def curve(candidate: Callable[..., Any]) -> Curve | None:
     x = torch.tensor(_POINTS, dtype=torch.float32, device="cpu")
     order = torch.arange(len(x), device="cpu") * 7 % len(x)
     try:
-        with rehearsal(holder):
-            drop_hooks(holder)
+        with dry_run(holder):
             for module in holder.modules():
                 for tensors in (module._parameters, module._buffers):
                     tensors.update({name: _on_cpu(t) for name, t in tensors.items() if t is not None})  # type: ignore[misc]
@@ -87,6 +90,15 @@ def curve(candidate: Callable[..., Any]) -> Curve | None:
 
 def _on_cpu(tensor: Tensor) -> Tensor:
     return torch.ones(tensor.shape, device="cpu") if tensor.is_meta else tensor.detach().float().cpu()
+
+
+def works_in_place(candidate: Callable[..., Any]) -> bool:
+    """Whether it overwrites its input."""
+    x = torch.linspace(-2, 2, 8, device="cpu").view(1, -1)
+    with suppress(Exception), dry_run(candidate if isinstance(candidate, nn.Module) else nn.Module()):
+        candidate(given := x.clone())
+        return not torch.equal(given, x)
+    return False
 
 
 def same_curve(a: Curve | None, b: Curve | None) -> bool:

@@ -5,6 +5,7 @@ divided by the norm of that output.
 """
 
 from bisect import bisect_right
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,17 +32,14 @@ class Sample:
 def skippable(layer: nn.Module, sample: Sample, cett: float) -> tuple[float, ...]:
     """The share of units skipped, the mean CETT and the threshold, for the highest threshold within `cett`.
 
-    `sample` holds inputs of `layer`, the block's second one. Gives nothing if its weights cannot be read.
+    `sample` holds inputs of `layer`, the block's second one, shaped (tokens, units).
     """
-    weight, bias = layer.weight, layer.bias
-    if not (isinstance(weight, Tensor) and weight.is_floating_point() and len(sample.rows)):
+    if not len(sample.rows):
         return ()
-    weight = (weight.T if isinstance(layer, nn.Linear) else weight).float()
+    weight, bias = _matrix(layer, sample.rows)
     hidden = sample.rows.to(weight.device).float()
     sizes = hidden.abs() * weight.norm(dim=1)
-    outputs = (
-        (hidden @ weight + (bias.float() if isinstance(bias, Tensor) else 0)).norm(dim=1).clamp(min=1e-30)
-    )
+    outputs = (hidden @ weight + bias).norm(dim=1).clamp(min=1e-30)
     errors = {0.0: 0.0}
 
     def error(threshold: float) -> float:
@@ -57,3 +55,14 @@ def skippable(layer: nn.Module, sample: Sample, cett: float) -> tuple[float, ...
     thresholds = sorted({0.0, *drawn[63::64].tolist()})
     threshold = thresholds[bisect_right(thresholds, cett, key=error) - 1]
     return float((sizes <= threshold).float().mean()), error(threshold), threshold
+
+
+def _matrix(layer: Any, rows: Tensor) -> tuple[Tensor, Tensor | float]:
+    """A layer's weight, shaped (inputs, outputs), and its bias. A quantised layer is run to find them."""
+    weight = layer.weight
+    if type(weight) in (nn.Parameter, Tensor) and weight.is_floating_point() and weight.element_size() > 1:
+        bias = 0.0 if layer.bias is None else layer.bias.float()
+        return (weight.T if isinstance(layer, nn.Linear) else weight).float(), bias
+    basis = torch.eye(rows.shape[1], dtype=rows.dtype, device=weight.device)
+    bias = layer.forward(torch.zeros_like(basis[:1])).float()
+    return layer.forward(basis).float() - bias, bias

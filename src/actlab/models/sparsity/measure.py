@@ -1,36 +1,26 @@
 """How much of a model's hidden work is zero, or small enough to skip."""
 
-import inspect
+import copy
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from actlab.errors import UsageError
-from actlab.models.inspect import flow
 from actlab.models.inspect.curves import HIDDEN
-from actlab.models.inspect.sites import Survey, nth_call, some, survey
+from actlab.models.inspect.graph import PER_UNIT, Node
+from actlab.models.inspect.layers import is_dense
+from actlab.models.inspect.record import record
+from actlab.models.inspect.sites import function_sites, nth_call, some, survey
 from actlab.models.inspect.state import check_model
+from actlab.models.sparsity.batches import arguments, padding_mask, without_padding
 from actlab.models.sparsity.cett import Sample, skippable
-from actlab.models.swap.resize import is_dense
-from actlab.models.watch.taps import function_sites
 
-_KEEPS_UNITS = {
-    "dropout",
-    "identity",
-    "mul",
-    "square",
-    "pow",
-    "to",
-    "float",
-    "type_as",
-    "contiguous",
-    "view",
-    "reshape",
-}
+_KEEPS_UNITS = re.compile(rf"{PER_UNIT.pattern}|mul|square|pow|view|reshape")
 
 
 @dataclass(frozen=True)
@@ -98,11 +88,9 @@ def sparsity(model: nn.Module, batches: Any, *, cett: float = 0.2, tokens: int =
         kinds = {(each.dim(), each.is_floating_point()) for each in batches if isinstance(each, Tensor)}
         if len(kinds) > 1:
             raise UsageError("batches looks like one batch, such as (inputs, labels). Pass it as [batch].")
-    found = survey(model)
-    meter, count = _Meter(found, tokens), 0
+    meter, count = _Meter(model, tokens), 0
     for count, batch in enumerate(batches, 1):  # noqa: B007
-        meter.begin(inputs := _arguments(model, batch))
-        flow.record(model, found.sites, inputs, meter.observe)
+        meter.add(arguments(model, batch))
     if not meter.counts:
         none = "No activation ran in this model. Sigmoids and tanhs are not measured."
         raise UsageError(none if count else "batches is empty.")
@@ -110,80 +98,85 @@ def sparsity(model: nn.Module, batches: Any, *, cett: float = 0.2, tokens: int =
     for name, (zeros, total) in meter.counts.items():
         block = skippable(*meter.blocks[name], cett) if name in meter.blocks else ()
         layers.append(Layer(name, zeros / total, *block))
-    known = [site.name for site in found.hidden] + [call.name for call in found.calls]
-    return Sparsity(layers, cett, [name for name in known if name not in meter.counts])
-
-
-def _arguments(model: nn.Module, batch: Any) -> Any:
-    """A batch on the model's device. Of a pair such as (images, labels), only what `forward` requires."""
-    if isinstance(batch, list | tuple):
-        inner = model._modules.get("_orig_mod") or (model.module if hasattr(model, "device_ids") else model)
-        parameters = inspect.signature(inner.forward).parameters.values()  # type: ignore[union-attr]
-        required = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
-        batch = tuple(batch[: max(required, 1)])
-    elif isinstance(batch, Mapping):
-        batch = dict(batch)
-    if not any(isinstance(leaf, Tensor) for leaf in tree_leaves(batch)):
-        raise UsageError(f"A batch must hold tensors, not {batch!r:.60}. Tokenise text first.")
-    weight = next(model.parameters(), None)
-    return batch if weight is None else tree_map_only(Tensor, lambda t: t.to(weight.device), batch)
+    return Sparsity(layers, cett, [name for name in meter.found.expected if name not in meter.counts])
 
 
 class _Meter:
-    def __init__(self, found: Survey, tokens: int) -> None:
-        self.tokens = tokens
-        self.has_encoder = any(path.split(".")[-1] == "encoder" for path in found.paths.values())
-        self.hidden_calls = {call.name for call in found.calls}
-        self.functions = {module: function_sites(path, module) for module, path in found.paths.items()}
+    """Counts the zeros at each site, and samples the inputs of the layer that each site feeds."""
+
+    def __init__(self, model: nn.Module, tokens: int) -> None:
+        self.model, self.tokens, self.found = model, tokens, survey(model)
+        paths, loose = self.found.paths, {each.name for each in self.found.loose}
+        self.has_encoder = any(path.split(".")[-1] == "encoder" for path in paths.values())
+        self.functions = {
+            module: {
+                function: name for function, name in function_sites(path, module).items() if name in loose
+            }
+            for module, path in paths.items()
+        }
         self.counts: dict[str, tuple[int, int]] = {}
+        """The zeros and the values seen."""
         self.blocks: dict[str, tuple[nn.Module, Sample]] = {}
+        self.mask_fits = True
+        """False once a site's output has not had the shape (batch, tokens, units), as in routed experts."""
 
-    def begin(self, inputs: Any) -> None:
-        self.inputs = inputs if isinstance(inputs, dict) else {}
-        self.calls: Counter[str] = Counter()
-        self.origins: dict[flow.Step, str] = {}
-        """For each tensor that still has the units of a site, that site."""
+    def add(self, inputs: Any) -> None:
+        """Padding is masked out or, where a mask cannot say which values are padding, never run."""
+        counts, blocks = self.counts, self.blocks
 
-    def observe(self, step: flow.Step, inputs: list[Tensor], output: Tensor) -> None:
-        origin = next((self.origins[source] for source in step.inputs if source in self.origins), None)
-        if site := self._site(step):
+        def run(batches: list[Any]) -> None:
+            self.counts = dict(counts)
+            self.blocks = {name: (layer, copy.copy(sample)) for name, (layer, sample) in blocks.items()}
+            for batch in batches:
+                self.inputs = batch if isinstance(batch, dict) else {}
+                self.calls: Counter[str] = Counter()
+                self.origins: dict[
+                    Node, str
+                ] = {}  # For each tensor that still has a site's units, that site.
+                record(self.model, self.found.sites, batch, self.observe)
+
+        if self.mask_fits:
+            run([inputs])
+        if not self.mask_fits:
+            with suppress(Exception):  # Such as images that are not listed by row, or a fixed length.
+                return run(without_padding(inputs, self.has_encoder))
+            run([inputs])
+
+    def observe(self, node: Node, inputs: list[Tensor], output: Tensor) -> None:
+        origin = next((self.origins[source] for source in node.inputs if source in self.origins), None)
+        site, owner = self._site(node)
+        if site:
+            # A layer of experts has a stack of weights, and may call its site once for each.
+            experts = any(p.dim() == 3 for p in owner.parameters(recurse=False))
             self.calls[site] += 1
-            name = self.origins[step] = nth_call(site, self.calls[site])
-            values = self._without_padding(name, output)
+            name = self.origins[node] = site if experts else nth_call(site, self.calls[site])
+            values = self._real(name, output.dequantize() if output.is_quantized else output)
             if values.isnan().any():
                 raise UsageError(f"The model gives NaN at {name!r}. actlab.watch can find out why.")
             zeros, total = self.counts.get(name, (0, 0))
-            if values.numel():
-                self.counts[name] = (
-                    zeros + values.numel() - int(values.count_nonzero()),
-                    total + values.numel(),
-                )
-        elif origin and step.scope is not None and step.is_layer and is_dense(step.scope):
-            layer, sample = self.blocks.setdefault(origin, (step.scope, Sample(self.tokens)))
-            if layer is step.scope:
-                sample.add(self._without_padding(origin, inputs[0]).reshape(-1, inputs[0].shape[-1]))
-        elif origin and step.name.lower() in _KEEPS_UNITS and inputs[0].shape[-1:] == output.shape[-1:]:
-            self.origins[step] = origin
+            if size := values.numel():
+                self.counts[name] = zeros + size - int(values.count_nonzero()), total + size
+        elif origin and node.is_layer and is_dense(owner):
+            layer, sample = self.blocks.setdefault(origin, (owner, Sample(self.tokens)))
+            if layer is owner:
+                sample.add(self._real(origin, inputs[0]).reshape(-1, inputs[0].shape[-1]))
+        elif origin and _KEEPS_UNITS.fullmatch(node.op) and inputs[0].shape[-1:] == output.shape[-1:]:
+            self.origins[node] = origin
 
-    def _site(self, step: flow.Step) -> str | None:
-        if step.site:
-            return step.site.name if step.site.role == HIDDEN else None
-        if step.is_layer or step.scope is None:
-            return None
-        name = self.functions.get(step.scope, {}).get(step.name.lower())
-        return name if name in self.hidden_calls else None
+    def _site(self, node: Node) -> tuple[str | None, Any]:
+        """The name of the site, if the node is one, and the module that it belongs to."""
+        if node.site:
+            return node.site.name if node.site.role == HIDDEN else None, node.site.owner
+        calls = {} if node.is_layer or node.module is None else self.functions.get(node.module, {})
+        return calls.get(node.op), node.module
 
-    def _without_padding(self, name: str, values: Tensor) -> Tensor:
+    def _real(self, name: str, values: Tensor) -> Tensor:
+        """The values at real tokens. Nothing, if they are those of experts and may include padding."""
         decoding = self.has_encoder and "decoder" in name.split(".")
-        mask = self.inputs.get("decoder_attention_mask" if decoding else "attention_mask")
-        if (
-            not isinstance(mask, Tensor)
-            or mask.dim() != 2
-            or values.shape[:-1] not in (mask.shape, (mask.numel(),))
-        ):
+        mask = padding_mask(self.inputs, decoding)
+        if mask is None:
             return values
-        return (
-            values[mask.reshape(values.shape[:-1]).to(values.device) > 0]
-            if mask.any() and mask.min() >= 0
-            else values
-        )
+        if values.shape[:-1] == mask.shape:
+            return values[mask.to(values.device)]
+        self.mask_fits = False
+        return values[:0] if "expert" in name else values

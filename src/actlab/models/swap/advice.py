@@ -1,54 +1,61 @@
-"""What a swap has to warn of: squares that stack, and weights trained for another activation."""
+"""What a swap has to warn of: stacked squares, idle sites, trained weights and saving."""
 
-from itertools import pairwise
+from collections.abc import Mapping
 
 from torch import nn
 
-from actlab.models.inspect.curves import is_square
-from actlab.models.inspect.sites import Site, some, survey
-from actlab.models.swap.resize import is_weighted
+from actlab.models.inspect import usage
+from actlab.models.inspect.curves import curve, is_square, same_curve
+from actlab.models.inspect.graph import Graph
+from actlab.models.inspect.sites import ActivationSite, Survey, some
+from actlab.models.swap.result import SwapResult
+from actlab.models.swap.saving import report
 
 
-def stacked_squares(model: nn.Module, calls: dict[str, int]) -> str | None:
-    """`calls` gives the swapped sites, by name, and how often each is called."""
-    sites = survey(model).hidden
-    squares = {site for site in sites if is_square(site.activation)}
-    twice = [site.name for site in sites if site in squares and calls.get(site.name, 0) > 1]
-    parents = {child: module for module in model.modules() for child in module.children()}
-    blocks = {site: _block(site, parents) for site in sites}
-
-    def together(a: Site, b: Site) -> bool:
-        return (
-            blocks[a] is blocks[b]
-            or blocks[a] is parents.get(blocks[b])
-            or blocks[b] is parents.get(blocks[a])
-        )
-
-    pairs = [
-        f"{a.name} then {b.name}"
-        for a, b in pairwise(sites)
-        if {a, b} <= squares and together(a, b) and (a.name in calls or b.name in calls)
+def advise(
+    model: nn.Module,
+    found: Survey,
+    graph: Graph,
+    modules: Mapping[ActivationSite, nn.Module],
+    result: SwapResult,
+) -> None:
+    """Add warnings and notes to `result`, given the new module at each swapped site."""
+    chosen, module = list(modules), next(iter(modules.values()))
+    squares = {site for site in found.hidden if site not in modules and is_square(site.activation)}
+    if stacked := _stacked_squares(graph, squares.union(chosen if is_square(module) else ()), chosen):
+        result.warnings.append(stacked)
+    if idle := [entry.name for entry in result.swapped if not entry.calls]:
+        result.warnings.append(f"No call of {some(idle)} was found, so swapping there may have no effect.")
+    ends = [
+        site.name for site in chosen if graph.calls[site] and all(map(usage.is_output, graph.calls[site]))
     ]
-    if not twice and not pairs:
+    if ends and len(ends) < len(chosen):
+        result.notes.append(f"No layer follows {some(ends)}. To keep an output activation, use exclude=.")
+    wanted = curve(module)
+    if not module.state_dict() and all(same_curve(wanted, curve(site.activation)) for site in chosen):
+        return
+    if looks_trained(model):
+        text = "The weights are pretrained for another activation, so the model needs training again."
+        if any(vars(each).get("name_or_path") for each in model.modules()):
+            text += " If you save only a PEFT adapter, repeat the swap on its base model when you load it."
+        result.warnings.append(text)
+    else:
+        result.notes.append("If the weights were already trained, the model needs training again.")
+    report(model, {site.owner for site in chosen}, module, result)
+
+
+def _stacked_squares(graph: Graph, squares: set[ActivationSite], swapped: list[ActivationSite]) -> str | None:
+    pairs = [
+        f"{first.name} feeds {'itself' if first is second else second.name}"
+        for first, second in usage.stacked(graph, squares)
+        if first in swapped or second in swapped
+    ]
+    if not pairs:
         return None
-    split = " (first give each call of a site its own attribute)" if twice else ""
-    where = some([f"{name} is called more than once" for name in twice] + pairs, 2)
     return (
-        f"Squares stack inside one block ({where}), "
-        "which usually diverges. Instead, swap one site in each block, with include= or alternate=True"
-        f"{split}, or use 'smelu', which grows like a straight line."
+        f"Squares stack ({some(pairs, 2)}), which often fails to train, and alternate=True alone may not "
+        "cure that. Use 'smelu', a shifted square that turns into a straight line."
     )
-
-
-def _block(site: Site, parents: dict[nn.Module, nn.Module]) -> nn.Module:
-    """The smallest module around a site that holds two weighted layers."""
-    block = site.owner
-    while block in parents:
-        weighted = (module for module in block.modules() if is_weighted(module))
-        if next(weighted, None) is not None and next(weighted, None) is not None:
-            break
-        block = parents[block]
-    return block
 
 
 def looks_trained(model: nn.Module) -> bool:

@@ -1,35 +1,43 @@
 """Replacing the activations of any model, in place."""
 
 import warnings
+from types import FunctionType
 from typing import Any
 
 from torch import nn
 
-import actlab.models.swap.advice as advice
-import actlab.models.swap.huggingface as huggingface
 from actlab.activations import Activation, ActivationModule, resolve
+from actlab.activations.registry import ActivationLike
 from actlab.errors import UsageError
-from actlab.models.inspect import flow
-from actlab.models.inspect.bytecode import mentions
-from actlab.models.inspect.curves import HIDDEN, curve, same_curve
-from actlab.models.inspect.sites import Patterns, Site, Survey, label, listed, matching, some, survey
-from actlab.models.inspect.state import check_model, checkpoint
-from actlab.models.swap.resize import (
-    Feed,
-    Planner,
-    UnclearError,
-    UnsafeError,
-    layer_before,
-    resize,
-    unit_dim,
-    width_of,
+from actlab.models.inspect import usage
+from actlab.models.inspect.adapter import CallAdapter
+from actlab.models.inspect.bytecode import mentions, names_in
+from actlab.models.inspect.curves import works_in_place
+from actlab.models.inspect.graph import Graph, Node, layer_before
+from actlab.models.inspect.layers import unit_dim, width_of
+from actlab.models.inspect.record import record
+from actlab.models.inspect.sites import (
+    ActivationSite,
+    Patterns,
+    Survey,
+    install,
+    label,
+    listed,
+    modules_around,
+    some,
+    survey,
 )
-from actlab.models.swap.result import ResizeError, Skipped, Swapped, SwapResult, SwapWarning, rows
+from actlab.models.inspect.state import check_model, keep_random_state, snapshot
+from actlab.models.inspect.trace import trace
+from actlab.models.swap.advice import advise
+from actlab.models.swap.choose import choose
+from actlab.models.swap.resize import plan, resize
+from actlab.models.swap.result import Swapped, SwapResult, SwapWarning
 
 
 def swap(
     model: nn.Module,
-    activation: str | Activation,
+    activation: ActivationLike,
     *,
     include: Patterns = None,
     exclude: Patterns = None,
@@ -44,71 +52,29 @@ def swap(
     """
     check_model(model, "swap")
     new = resolve(activation)
-    found = survey(model)
-    chosen, skipped = _choose(found, listed(include), listed(exclude), alternate)
-    if not chosen:
-        reasons = "".join(f"\n{row}" for row in rows(skipped)[:8])
-        raise UsageError(f"Nothing to swap: no chosen attribute of the model holds an activation.{reasons}")
-
-    steps = None if example_input is None else _run_example(model, found, example_input)
-    needs_flow = new.per_channel or any(site.expansion != new.expansion for site in chosen)
-    followed = flow.trace(model, found.sites) if steps is None and needs_flow else steps or []
-    planner = Planner(model, followed)
-    feeds = _plan(planner, chosen, new, has_example=steps is not None)
-    names = {module: name for name, module in model.named_modules()}
-    result = SwapResult(new.name, [], skipped)
-    for site in chosen:
-        resized = [*feeds[site].layers, *feeds[site].norms] if site in feeds else []
-        calls = _count_calls(model, site) if steps is None else len(planner.calls[site])
-        entry = Swapped(site.name, label(site.activation), calls, tuple(names[m] for m in resized))
-        result.swapped.append(entry)
-
-    before = {id(p) for p in model.parameters()}
-    undo = checkpoint(model)
-    try:
-        for site in chosen:
-            if site in feeds:
-                resize(feeds[site], halving=new.expansion > site.expansion)
-            _install(model, site, _build(new, site, planner.calls[site], result))
-        _leave_fused_paths(model, {site.owner for site in chosen})
-        if steps is not None:
-            _check(model, chosen, example_input, steps)
-    except BaseException:
-        undo()
-        raise
-
-    _advise(model, chosen, new, result, new_parameters=any(id(p) not in before for p in model.parameters()))
+    with keep_random_state(model):
+        found = survey(model, calls=True)
+        graph = _data_flow(model, found, example_input)
+        chosen, skipped = choose(found, graph, listed(include), listed(exclude), alternate)
+        result = SwapResult(new.name, [], skipped)
+        gates = (graph.calls[site] and all(map(usage.is_gated_unit, graph.calls[site])) for site in chosen)
+        if new.gated and not new.activates_up and all(gates):
+            new = new.ungated  # The blocks have their gates already.
+        new.require_ungated()
+        modules = _replace(model, new, chosen, graph, example_input, result)
+        advise(model, found, graph, modules, result)
     for text in result.warnings:
         warnings.warn(text, SwapWarning, stacklevel=2)
     return result
 
 
-def _choose(
-    found: Survey, include: list[str], exclude: list[str], alternate: bool
-) -> tuple[list[Site], list[Skipped]]:
-    names = [site.name for site in found.sites] + [call.name for call in found.calls]
-    included = matching(include, names) if include else set(names)
-    excluded = matching(exclude, names)
-    chosen, skipped, turn = [], [], 0
-    for site in found.sites:
-        if site.role != HIDDEN and site.name not in include:
-            reason = site.role
-        elif site.name in excluded or site.name not in included:
-            reason = "excluded" if site.name in excluded else "not included"
-        elif site.attribute in mentions(site.owner).discarded:
-            reason = "forward relies on it working in place; assign its result"
-        elif alternate and (turn := turn + 1) % 2 == 0:
-            reason = "alternate skips it"
-        else:
-            chosen.append(site)
-            continue
-        skipped.append(Skipped(site.name, label(site.activation), reason))
-    return chosen, skipped + [Skipped(call.name, call.function, call.reason) for call in found.calls]
-
-
-def _run_example(model: nn.Module, found: Survey, example: Any) -> list[flow.Step]:
+def _data_flow(model: nn.Module, found: Survey, example: Any) -> Graph:
+    """An example is exact where it goes. The trace adds the sites that it misses, as those of training."""
+    traced = trace(model, found.sites)
+    if example is None:
+        return traced
     try:
-        return flow.record(model, found.sites, example)
+        graph = record(model, found.sites, example)
     except UsageError:
         raise
     except Exception as error:
@@ -116,62 +82,89 @@ def _run_example(model: nn.Module, found: Survey, example: Any) -> list[flow.Ste
             f"The model fails on example_input, before any swap: {error}\n"
             "Pass one input, a tuple of arguments or a dict of keywords."
         ) from error
+    for site in (site for site in found.sites if not graph.calls[site]):
+        graph.calls[site], graph.counts[site] = traced.calls[site], traced.counts[site]
+    graph.followed = traced.followed
+    return graph
 
 
-def _plan(planner: Planner, chosen: list[Site], new: Activation, has_example: bool) -> dict[Site, Feed]:
-    """The layers to resize, for each site that becomes a concat activation or stops being one."""
-    changing = [site for site in chosen if site.expansion != new.expansion]
-    feeds, failures = {}, {}
-    for site in changing:
-        try:
-            feeds[site] = planner.feed(site, halving=new.expansion > site.expansion)
-        except UnsafeError as error:
-            failures[site.name] = error
-    if not failures:
-        return feeds
-    verb = "halve" if new.expansion > 1 else "double"
-    (name, reason), *others = failures.items()
-    also = f" Nor can it at {some([other for other, _ in others])}." if others else ""
-    unclear = not has_example and any(isinstance(error, UnclearError) for error in failures.values())
-    fix = "Pass example_input= so that swap can follow the data, or leave" if unclear else "Leave"
-    raise ResizeError(
-        f"{new.name} has to {verb} the layer before each site, and cannot at {name!r}: {reason}.{also} "
-        f"{fix} such sites out with exclude=. The model is unchanged.",
-        list(failures),
+def _replace(
+    model: nn.Module,
+    new: Activation,
+    chosen: list[ActivationSite],
+    graph: Graph,
+    example: Any,
+    result: SwapResult,
+) -> dict[ActivationSite, ActivationModule]:
+    """Change every chosen site, or none."""
+    feeds = plan(model, graph, chosen, new.name, new.expansion, has_example=example is not None)
+    names = {module: name for name, module in model.named_modules()}
+    for site in chosen:
+        resized = tuple(names[m] for m in (*feeds[site].layers, *feeds[site].norms)) if site in feeds else ()
+        calls = graph.counts[site] or int(_may_be_called(model, site, graph))
+        result.swapped.append(Swapped(site.name, label(site.activation), calls, resized))
+    if not any(entry.calls for entry in result.swapped):
+        raise UsageError(
+            f"A swap would have no effect: no call of {some([site.name for site in chosen])} was found. "
+            "Make forward call the attribute. The model is unchanged."
+        )
+    parameters, undo = set(model.parameters()), snapshot(model)
+    try:
+        for site, feed in feeds.items():
+            resize(feed, halving=new.expansion > site.expansion)
+        modules = {site: _build(model, new, site, graph.calls[site], result) for site in chosen}
+        install({site: _adapt(site, module, graph.calls[site]) for site, module in modules.items()})
+        _leave_fused_paths(model, {site.owner for site in chosen})
+        if example is not None:
+            _check(model, chosen, example, graph)
+    except BaseException:
+        undo()
+        raise
+    if not parameters.issuperset(model.parameters()):
+        result.warnings.append("The model has new parameters. Rebuild the optimiser, or they will not train.")
+    return modules
+
+
+def _may_be_called(model: nn.Module, site: ActivationSite, graph: Graph) -> bool:
+    """For a site that no trace reached: whether any code around it names it, or loops over its siblings."""
+    if site.is_call or (mentions(site.owner).indirect and site.owner not in graph.followed):
+        return True
+    around = modules_around(model, site.name)
+    methods = (f for module in around for name, f in vars(type(module)).items() if not name.startswith("__"))
+    return any(site.attribute in mentions(module).names for module in around) or any(
+        isinstance(f, FunctionType) and site.attribute in names_in(f.__code__) for f in methods
     )
 
 
-def _count_calls(model: nn.Module, site: Site) -> int:
-    own = mentions(site.owner)
-    named = any(site.attribute in mentions(module).names for module in _outwards(model, site))
-    return max(own.attributes[site.attribute], int(named or own.indirect))
-
-
-def _outwards(model: nn.Module, site: Site) -> list[nn.Module]:
-    """The site's owner, then each module around that."""
-    path = site.name.split(".")
-    return [model.get_submodule(".".join(path[:depth])) for depth in reversed(range(len(path)))]
-
-
-def _build(new: Activation, site: Site, calls: list[flow.Step], result: SwapResult) -> ActivationModule:
+def _build(
+    model: nn.Module, new: Activation, site: ActivationSite, calls: list[Node], result: SwapResult
+) -> ActivationModule:
+    """A module for the units of the layer before the site, on the device and dtype of the nearest weights."""
     layers = [layer_before(call) for call in calls]
     units = {(unit_dim(layer), width_of(layer)) if layer else None for layer in layers}
+    dims = {each[0] for each in units if each}
     if len(units) == 1 and (found := units.pop()):
-        return new(found[0], channels=found[1])
-    if new.per_channel:
-        result.notes.append(f"The channels at {site.name} share parameters: it has no one known width.")
-    return new(site.dim)
-
-
-def _install(model: nn.Module, site: Site, module: ActivationModule) -> None:
-    weights = (p for around in _outwards(model, site) for p in around.parameters() if p.is_floating_point())
-    if module.state_dict() and (nearest := next(weights, None)) is not None:
+        module = new(found[0], channels=found[1])
+    else:
+        module = new(dims.pop() if len(dims) == 1 else site.dim)
+        if new.per_channel:
+            result.notes.append(f"The channels at {site.name} share parameters: it has no one known width.")
+    weights = (p for around in modules_around(model, site.name) for p in around.parameters())
+    if (
+        module.state_dict()
+        and (nearest := next((p for p in weights if p.is_floating_point()), None)) is not None
+    ):
         module.to(nearest.device, nearest.dtype).reset_parameters()
-    vars(site.owner).pop(site.attribute, None)
-    setattr(site.owner, site.attribute, module.train(site.owner.training))
-    if isinstance(site.owner, nn.TransformerDecoderLayer):
-        # When copied or loaded, it looks for its activation in `vars` alone, and failing that uses F.relu.
-        vars(site.owner)[site.attribute] = module
+    return module
+
+
+def _adapt(site: ActivationSite, module: nn.Module, calls: list[Node]) -> nn.Module:
+    """The module itself, unless the model passes options to the site or relies on its working in place."""
+    has_options = any(call.has_options for call in calls) or (site.is_call and not calls)
+    in_place: bool | None = False
+    if not calls or any(map(usage.input_is_read_elsewhere, calls)):
+        in_place = works_in_place(site.activation) or (None if has_options else False)
+    return (CallAdapter(module, in_place) if in_place or has_options else module).train(site.owner.training)
 
 
 def _leave_fused_paths(model: nn.Module, owners: set[nn.Module]) -> None:
@@ -183,46 +176,17 @@ def _leave_fused_paths(model: nn.Module, owners: set[nn.Module]) -> None:
             module.use_nested_tensor = False
 
 
-def _check(model: nn.Module, chosen: list[Site], example: Any, before: list[flow.Step]) -> None:
-    def shapes(steps: list[flow.Step]) -> list[Any]:
-        return [(s.name, s.shape) for s in steps if s.site] + [s.shape for s in steps[-1].inputs]
+def _check(model: nn.Module, chosen: list[ActivationSite], example: Any, before: Graph) -> None:
+    def shapes(graph: Graph) -> list[Any]:
+        return [node.shape for node in graph.nodes if node.site] + [
+            node.shape for node in graph.nodes[-1].inputs
+        ]
 
     try:
-        if shapes(flow.record(model, survey(model).sites, example)) != shapes(before):
+        if shapes(record(model, survey(model, calls=True).sites, example)) != shapes(before):
             raise ValueError("a shape has changed")
     except Exception as error:
         raise UsageError(
             f"With {some([s.name for s in chosen])} swapped, the model fails on example_input: {error}\n"
             "Leave the site at fault out with exclude=. The model is unchanged."
         ) from error
-
-
-def _advise(
-    model: nn.Module, chosen: list[Site], new: Activation, result: SwapResult, new_parameters: bool
-) -> None:
-    module = getattr(chosen[0].owner, chosen[0].attribute)
-    if stacked := advice.stacked_squares(model, {entry.name: entry.calls for entry in result.swapped}):
-        result.warnings.append(stacked)
-    if idle := [entry.name for entry in result.swapped if not entry.calls]:
-        result.warnings.append(f"No call of {some(idle)} was found, so swapping there may have no effect.")
-    if new_parameters:
-        result.warnings.append("The model has new parameters. Rebuild the optimiser, or they will not train.")
-
-    around = huggingface.models_around(model, {site.owner for site in chosen})
-    wanted = curve(module)
-    if not all(same_curve(wanted, curve(site.activation)) for site in chosen):
-        if any(advice.looks_trained(each) for each in (model, *around)):
-            result.warnings.append(
-                "The weights are pretrained for another activation, so the model needs training again."
-            )
-        else:
-            result.notes.append("If the weights were already trained, the model needs training again.")
-    for each in around:
-        fields = huggingface.follow(each, module)
-        if fields is None:
-            result.warnings.append(
-                f"The config of {type(each).__name__} cannot describe this swap, so from_pretrained will not "
-                "restore it. To reload, build the model, repeat the swap, then call load_state_dict."
-            )
-        elif fields:
-            result.notes.append(f"The config follows the swap: {', '.join(fields)}.")

@@ -1,21 +1,16 @@
-"""Changing the width of what feeds a site, for a concat activation doubles the width that it is given."""
+"""Resizing the layers that feed a site, since a concat activation doubles the width that it is given."""
 
-import re
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import cast
 
 import torch
 from torch import nn
 
-from actlab.models.inspect.flow import Step, calls_by_site
-from actlab.models.inspect.sites import Site
+from actlab.models.inspect.graph import PER_UNIT, SPATIAL, Graph, Node
+from actlab.models.inspect.layers import STOCK_NORMS, is_weighted, unit_dim, weight_axis, width_of
+from actlab.models.inspect.sites import ActivationSite, some
+from actlab.models.swap.result import ResizeError
 
-_CONVOLUTIONS = nn.modules.conv._ConvNd
-_STOCK_NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
-_PER_UNIT = re.compile(r"identity|(alpha_?)?dropout(\dd)?|contiguous|clone|to|float|half|bfloat16")
-_SPATIAL = re.compile(r"(adaptive_?)?(max|avg)_?pool(?P<rank>\d)d|upsample\w*|interpolate")
-_SUMS = ("add", "iadd")
 _WIDTHS = ("out_features", "out_channels", "nf", "num_features", "num_channels")
 
 
@@ -44,60 +39,40 @@ class Feed:
         return width_of(self.layers[0])
 
 
-def is_dense(layer: nn.Module | None) -> bool:
-    """`nn.Linear`, or the same with its weight transposed, as Hugging Face's `Conv1D` has it."""
-    return isinstance(layer, nn.Linear) or (hasattr(layer, "nf") and hasattr(layer, "nx"))
+def plan(
+    model: nn.Module, graph: Graph, sites: list[ActivationSite], name: str, expansion: int, has_example: bool
+) -> dict[ActivationSite, Feed]:
+    """The layers to resize, for each site that becomes a concat activation or stops being one."""
+    planner, feeds, failures = _Planner(model, graph), {}, {}
+    for site in (site for site in sites if site.expansion != expansion):
+        try:
+            feeds[site] = planner.feed(site, halving=expansion > site.expansion)
+        except UnsafeError as error:
+            failures[site.name] = error
+    if not failures:
+        return feeds
+    (first, reason), *others = failures.items()
+    also = f" Nor can it at {some([other for other, _ in others])}." if others else ""
+    unclear = not has_example and any(isinstance(error, UnclearError) for error in failures.values())
+    fix = "Pass example_input= so that swap can follow the data, or leave" if unclear else "Leave"
+    raise ResizeError(
+        f"{name} has to {'halve' if expansion > 1 else 'double'} the layer before each site, and cannot at "
+        f"{first!r}: {reason}.{also} {fix} such sites out with exclude=. The model is unchanged.",
+        list(failures),
+    )
 
 
-def unit_dim(layer: nn.Module) -> int:
-    """The axis of a layer's output that holds its units, from the end, since a batch axis is optional."""
-    return -1 - len(layer.kernel_size) if isinstance(layer, _CONVOLUTIONS) else -1
-
-
-def is_weighted(layer: nn.Module | None) -> bool:
-    return is_dense(layer) or isinstance(layer, _CONVOLUTIONS)
-
-
-def _is_norm(layer: nn.Module | None) -> bool:
-    return isinstance(layer, _STOCK_NORMS) or "Norm" in type(layer).__name__
-
-
-def _weight_axis(layer: nn.Module) -> int:
-    return int(layer.transposed if isinstance(layer, _CONVOLUTIONS) else not isinstance(layer, nn.Linear))
-
-
-def width_of(layer: nn.Module) -> int:
-    return cast(torch.Tensor, layer.weight).shape[_weight_axis(layer)]
-
-
-def layer_before(call: Step) -> nn.Module | None:
-    """The weighted layer whose units a call receives, if only norms, pools, sums and the like lie between."""
-    while call.inputs:
-        call = call.inputs[0]
-        if call.is_layer and is_weighted(call.scope):
-            return call.scope
-        kind = call.name.lower()
-        if not (_normalises(call) or _PER_UNIT.fullmatch(kind) or _SPATIAL.fullmatch(kind) or kind in _SUMS):
-            break
-    return None
-
-
-def _normalises(step: Step) -> bool:
-    return _is_norm(step.scope) and (step.is_layer or step.name.endswith("_norm"))
-
-
-class Planner:
-    def __init__(self, model: nn.Module, steps: list[Step]) -> None:
-        self.calls = calls_by_site(steps)
+class _Planner:
+    def __init__(self, model: nn.Module, graph: Graph) -> None:
+        self.calls = graph.calls
         self.names = {module: name for name, module in model.named_modules()}
         self.holders = Counter(id(p) for module in model.modules() for p in module._parameters.values())
         self.parents = Counter(child for module in model.modules() for child in module.children())
-        self.runs = Counter(step.scope for step in steps if step.is_layer)
-        self.borrowed = {
-            s.scope for s in steps if s.name == "input" and any(u.name != "getattr" for u in s.users)
-        }
+        self.runs = Counter(node.module for node in graph.nodes if node.is_layer)
+        readers = (node for node in graph.nodes if node.op != "size")
+        self.borrowed = {source.module for node in readers for source in node.inputs if source.op == "weight"}
 
-    def feed(self, site: Site, halving: bool) -> Feed:
+    def feed(self, site: ActivationSite, halving: bool) -> Feed:
         calls = self.calls[site]
         if not calls:
             raise UnclearError("no call of it was found")
@@ -110,7 +85,7 @@ class Planner:
             raise UnsafeError("its input is pooled across units")
         if halving and feed.width % 2:
             raise UnsafeError(f"the layer before it has an odd width, {feed.width}")
-        uses = Counter(step.scope for step in passed if step.is_layer)
+        uses = Counter(node.module for node in passed if node.is_layer)
         for layer in [*feed.layers, *feed.norms]:
             if self.runs[layer] > uses[layer] or self.parents[layer] > 1:
                 raise UnsafeError(f"{self.names[layer]} is also used elsewhere")
@@ -121,27 +96,27 @@ class Planner:
             self._check_norm(norm, feed.width, halving, has_example=calls[0].shape is not None)
         return feed
 
-    def _walk(self, user: Step, feed: Feed, passed: list[Step]) -> None:
-        for step in user.inputs if user.name in _SUMS else user.inputs[:1]:
-            layer, kind = step.scope, step.name.lower()
-            where = self.names.get(layer, step.name) if step.is_layer else f"{step.name}()"  # type: ignore[arg-type]
-            if step.name == "input":
+    def _walk(self, user: Node, feed: Feed, passed: list[Node]) -> None:
+        for node in user.inputs if user.op == "add" else user.inputs[:1]:
+            layer = node.module
+            where = self.names.get(layer, node.op) if node.is_layer else f"{node.op}()"  # type: ignore[arg-type]
+            if node.op in ("input", "weight", "unknown"):
                 raise UnclearError("its input does not come from a layer that could be found")
-            if other := next((other for other in step.users if other is not user), None):
-                error = UnclearError if other.name in ("getattr", "size") else UnsafeError
+            if other := next((other for other in node.users if other is not user), None):
+                error = UnclearError if other.op in ("size", "unknown") else UnsafeError
                 raise error(f"the output of {where!r} is also used elsewhere")
-            passed.append(step)
-            if layer is not None and step.is_layer and is_weighted(layer):
+            passed.append(node)
+            if layer is not None and node.is_layer and is_weighted(layer):
                 self._check_layer(layer)
                 feed.layers += [layer] * (layer not in feed.layers)
                 continue
-            if layer is not None and _normalises(step):
+            if layer is not None and node.normalises:
                 feed.norms += [layer] * (layer not in feed.norms)
-            elif spatial := _SPATIAL.fullmatch(kind):
+            elif spatial := SPATIAL.fullmatch(node.op):
                 feed.pool_ranks.append(int(spatial["rank"] or 1))
-            elif not _PER_UNIT.fullmatch(kind) and kind not in _SUMS:
+            elif not PER_UNIT.fullmatch(node.op) and node.op != "add":
                 raise UnsafeError(f"its input comes from {where}, which has no width to change")
-            self._walk(step, feed, passed)
+            self._walk(node, feed, passed)
 
     def _check_layer(self, layer: nn.Module) -> None:
         name = self.names[layer]
@@ -162,7 +137,7 @@ class Planner:
             raise UnsafeError(f"{name} does not work along the units of the layer before it")
         if halving and (groups := getattr(norm, "num_groups", 1)) > 1 and groups % 2:
             raise UnsafeError(f"{name} has an odd number of groups, {groups}")
-        if not isinstance(norm, _STOCK_NORMS) and not has_example:
+        if not isinstance(norm, STOCK_NORMS) and not has_example:
             raise UnclearError(f"{name} is a kind of norm that has to be tried")
 
 
@@ -179,7 +154,7 @@ def resize(feed: Feed, halving: bool) -> None:
         for name, old in _own_tensors(layer).items():
             if old.dim() == 0:
                 continue
-            axis = _weight_axis(layer) if old.dim() > 1 else 0
+            axis = weight_axis(layer) if old.dim() > 1 else 0
             sign = 1 if is_norm and name not in ("bias", "running_mean") else -1
             data = old.detach()
             new = data.narrow(axis, 0, new_width).clone() if halving else torch.cat([data, sign * data], axis)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from actlab.common.wording import plural
 from actlab.errors import UsageError
 
 
@@ -26,7 +27,7 @@ class Swapped:
     name: str
     was: str
     calls: int = 1
-    """How often `forward` calls this attribute."""
+    """How often one forward pass calls this site."""
     resized: tuple[str, ...] = ()
     """The layers whose width changed for this site."""
 
@@ -62,8 +63,7 @@ class SwapResult:
         return asdict(self)
 
     def __repr__(self) -> str:
-        count = len(self.swapped)
-        lines = [f"Swapped {count} site{'s' * (count != 1)} to {self.activation}:", *rows(self.swapped)]
+        lines = [f"Swapped {plural(len(self.swapped), 'site')} to {self.activation}:", *rows(self.swapped)]
         lines += ["Not swapped:", *rows(self.skipped)] if self.skipped else []
         lines += [f"Warning: {text}" for text in self.warnings] + [f"Note: {text}" for text in self.notes]
         return "\n".join(lines)

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from actlab.models.swap.resize import is_weighted, unit_dim, width_of
+from actlab.models.inspect.layers import is_weighted, unit_dim, width_of
+from actlab.models.inspect.sites import modules_around
 from actlab.models.watch.history import silent
 
 MOSTLY_DEAD = 0.9
@@ -39,9 +40,8 @@ class DeadUnits:
 
 def _unit_dim(model: nn.Module, site: str, output: Tensor) -> int:
     """The axis along which a nearby layer has as many units as the output has entries."""
-    path = site.split(".")
-    for depth in reversed(range(len(path))):
-        for layer in filter(is_weighted, model.get_submodule(".".join(path[:depth])).modules()):
+    for around in modules_around(model, site):
+        for layer in filter(is_weighted, around.modules()):
             dim = unit_dim(layer)
             if -dim <= output.dim() and output.shape[dim] == width_of(layer):
                 return dim

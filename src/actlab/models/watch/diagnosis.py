@@ -21,7 +21,10 @@ PATIENCE = 5
 """Dead units and vanished gradients have to last this many steps: zero-initialised layers begin that way."""
 
 REMEDIES = {
-    "squares": "Squares are stacked. Keep one in each block, or use smelu, whose square turns into a line.",
+    "squares": (
+        "Squares are stacked. Use smelu, a shifted square that turns into a line. In the vision task, the "
+        "arm relu2:alternate,bias_start=2.5 also trains."
+    ),
     "fp16": "Train in bfloat16 or float32: float16 ends at 65,504.",
     "data": "Remove or fill the values in the data that are not finite.",
     "skip": "Skip each step whose gradients are not finite, as torch.amp.GradScaler does.",
@@ -55,8 +58,8 @@ class Diagnosis:
         return asdict(self) | {"text": repr(self)}
 
 
-class Examination:
-    """`hidden`, `squares` and `halves` name the sites that can die, that square, and that run in float16."""
+class Diagnoser:
+    """`hidden`, `squares` and `halves` name the sites that can die, are stacked squares, and run in fp16."""
 
     def __init__(
         self, history: History, hidden: Collection[str], squares: Collection[str], halves: Collection[str]

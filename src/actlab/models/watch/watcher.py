@@ -1,6 +1,7 @@
 """Watching the activations of any model from around its own training loop."""
 
 import warnings
+from collections import defaultdict
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self
@@ -11,15 +12,17 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
-import actlab.models.watch.taps as taps
 from actlab import activations
 from actlab.errors import UsageError
-from actlab.models.inspect.curves import HIDDEN, MIXING, is_square
-from actlab.models.inspect.sites import nth_call, some, survey
+from actlab.models.inspect.curves import MIXING, is_square
+from actlab.models.inspect.sites import Survey, function_sites, nth_call, some, survey
 from actlab.models.inspect.state import check_model, is_compiled
+from actlab.models.inspect.trace import trace
+from actlab.models.inspect.usage import stacked
 from actlab.models.watch.dead import DeadUnits
-from actlab.models.watch.diagnosis import Diagnosis, Examination
+from actlab.models.watch.diagnosis import Diagnoser, Diagnosis
 from actlab.models.watch.history import DEAD, GRADIENT, INPUT, MISSING, MOST_ROWS, OUTPUT, SCALE, History
+from actlab.models.watch.hooks import Hook, attach
 
 _FLUSH_EVERY = 64
 _COUNT_UNITS_EVERY = 10
@@ -42,10 +45,9 @@ class Watch:
         self._model, self._found = model, survey(model)
         self._history, self._stack = History(every), ExitStack()
         sites = self._found.sites
-        self._hidden = {s.name for s in sites if s.role == HIDDEN} | {call.name for call in self._found.calls}
-        self._squares = {site.name for site in self._found.hidden if is_square(site.activation)}
-        ours = [call for call in self._found.calls if call.function in activations.names()]
-        self._squares |= {call.name for call in ours if is_square(activations.get(call.function))}
+        self._hidden, self._squares = set(self._found.expected), _stacked_squares(model, self._found)
+        self._awaiting: dict[object, list[int]] = defaultdict(list)
+        """For each site or layer run in a re-entrant checkpoint, the columns that await a gradient."""
         self._halves: set[str] = set()
         self._calls: dict[str, int] = {}
         self._units: dict[int, DeadUnits] = {}
@@ -53,7 +55,7 @@ class Watch:
         self._depth, self._step_over, self._reading, self._counting = 0, True, False, False
         self.steps = 0
         """How many steps have been seen."""
-        called = any(taps.function_sites(path, module) for module, path in self._found.paths.items())
+        called = any(function_sites(path, module) for module, path in self._found.paths.items())
         if not called and all(site.role == MIXING for site in sites):
             raise UsageError(f"Nothing to watch: no activation was found in this {type(model).__name__}.")
 
@@ -64,13 +66,13 @@ class Watch:
                 "Compiled code cannot be watched, so it runs uncompiled until the watch ends.", stacklevel=2
             )
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        taps.attach(stack, self._found, self._on_site)
-        stack.enter_context(model.register_forward_pre_hook(taps.Hook(self._on_input), with_kwargs=True))
-        stack.enter_context(model.register_forward_hook(taps.Hook(self._on_output), always_call=True))
+        attach(stack, self._found, self._on_site)
+        stack.enter_context(model.register_forward_pre_hook(Hook(self._on_input), with_kwargs=True))
+        stack.enter_context(model.register_forward_hook(Hook(self._on_output), always_call=True))
         for layer in model.modules():
             if layer._parameters and not layer._modules:
                 self._layer_hooks[layer] = stack.enter_context(
-                    layer.register_forward_hook(taps.Hook(self._on_layer))
+                    layer.register_forward_hook(Hook(self._on_layer))
                 )
         self._depth = 0
         return self
@@ -89,10 +91,11 @@ class Watch:
                 self._history.thin(each.step for each in (found, found and found.then) if each)
         self.steps += 1
         self._calls.clear()
+        self._awaiting.clear()
         self._step_over = False
 
     def _on_input(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if _training_pass() and not self._depth:
+        if self._training_pass() and not self._depth:
             self._begin_step()
             self._depth = 1
             if self._reading and _measurable(first := next(iter(args or kwargs.values()), None)):
@@ -113,18 +116,49 @@ class Watch:
 
     def _on_layer(self, layer: nn.Module, args: Any, output: Any) -> None:
         """Reads the gradient at the first layer that trains, and stops listening to the others."""
-        if _training_pass() and (self._reading or not self.steps) and _measurable(output) and output.grad_fn:
+        if torch.compiler.is_compiling() or not _measurable(output):
+            return
+        if _in_backward():
+            self._on_recomputed(layer, output)
+        elif self._training_pass() and (self._reading or not self.steps):
+            if output.grad_fn:
+                output.grad_fn.register_prehook(
+                    partial(self._on_gradient, max(self.steps, 1), 0, output.output_nr)
+                )
+            elif _in_reentrant_checkpoint() and any(p.requires_grad for p in layer.parameters()):
+                self._awaiting[layer].append(0)
+            else:
+                return
             for other in [other for other in self._layer_hooks if other is not layer]:
                 self._layer_hooks.pop(other).remove()
-            output.grad_fn.register_prehook(
-                partial(self._on_gradient, max(self.steps, 1), 0, output.output_nr)
-            )
+
+    def _training_pass(self) -> bool:
+        """Gradients will follow, and this is neither a trace nor a checkpoint being recomputed."""
+        if torch.compiler.is_compiling() or _in_backward():
+            return False
+        return torch.is_grad_enabled() or (self._model.training and _in_reentrant_checkpoint())
+
+    def _on_recomputed(self, key: object, output: Any) -> None:
+        """A re-entrant checkpoint builds its graph only now. The last call gets its gradient first."""
+        self._step_over |= not self._depth
+        if not (self._awaiting.get(key) and _measurable(output) and output.grad_fn):
+            return
+        columns, index = self._awaiting[key], output.output_nr
+
+        def on_gradient(gradients: tuple[Tensor | None, ...]) -> None:
+            if columns:
+                self._on_gradient(self.steps, columns.pop(), index, gradients)
+
+        output.grad_fn.register_prehook(on_gradient)
 
     def _on_site(self, names: list[str], output: Any) -> None:
         if torch.compiler.is_compiling():
             return
+        if _in_backward():
+            self._on_recomputed(names[0], output)
+            return
         if not self._depth:  # The loop calls parts of the model, so only a backward pass ends a step.
-            if not (_training_pass() and _measurable(output)):
+            if not (self._training_pass() and _measurable(output)):
                 return
             if self._step_over:
                 self._begin_step()
@@ -142,6 +176,8 @@ class Watch:
         if output.numel() == 1:  # A lone value would always look as if it rested at the lowest.
             self._hidden.discard(name)
         column = self._measure(name, output)
+        if _in_reentrant_checkpoint():
+            self._awaiting[names[0]].append(column)
         if self._counting and name in self._hidden:
             self._count_dead_units(site, column, output.detach())
 
@@ -174,7 +210,7 @@ class Watch:
             self._history.pending.append((DEAD, self.steps, column, share, share))
 
     def _examine(self) -> Diagnosis | None:
-        return Examination(self._history, self._hidden, self._squares, self._halves).diagnose()
+        return Diagnoser(self._history, self._hidden, self._squares, self._halves).diagnose()
 
     def diagnosis(self) -> Diagnosis | None:
         """Where the run first went wrong, or None if it is healthy now. May be asked at any time."""
@@ -188,8 +224,7 @@ class Watch:
 
     def unseen(self) -> list[str]:
         """Activations that the model seems to have, of which there is no reading."""
-        names = [site.name for site in self._found.hidden] + [call.name for call in self._found.calls]
-        return [name for name in names if name not in self._history.columns]
+        return [name for name in self._found.expected if name not in self._history.columns]
 
     def to_dict(self, columns: int = 200) -> dict[str, Any]:
         """JSON values. The tables are by site, then step, with neighbouring steps merged to fit `columns`."""
@@ -235,12 +270,25 @@ class Watch:
         return "\n".join(lines + ([f"Not seen: {some(self.unseen())}"] if self.unseen() else []))
 
 
-def _training_pass() -> bool:
-    """Gradients are on, and this is neither a trace nor a checkpoint being recomputed."""
-    return (
-        not torch.compiler.is_compiling()
-        and torch.is_grad_enabled()
-        and torch._C._current_graph_task_id() < 0
+def _stacked_squares(model: nn.Module, found: Survey) -> set[str]:
+    """The squares that feed another or are fed by one, and those of which the data flow says nothing."""
+    ours = (each for each in found.loose if each.function in activations.names())
+    names = {each.name for each in ours if is_square(activations.get(each.function))}
+    if squares := {site for site in found.hidden if is_square(site.activation)}:
+        graph = trace(model, found.sites)
+        names |= {site.name for pair in stacked(graph, squares) for site in pair}
+        names |= {site.name for site in squares if not graph.calls[site]}
+    return names
+
+
+def _in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
+
+
+def _in_reentrant_checkpoint() -> bool:
+    """The `forward` of an `autograd.Function` has both modes of autograd off, where `no_grad` has one."""
+    return not (
+        torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
     )
 
 

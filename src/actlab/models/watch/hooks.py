@@ -9,9 +9,8 @@ from typing import Any
 from torch import nn
 
 from actlab.activations.dispatch import ObservingMode
-from actlab.models.inspect.bytecode import mentions
 from actlab.models.inspect.curves import MIXING
-from actlab.models.inspect.sites import Site, Survey, call_name
+from actlab.models.inspect.sites import ActivationSite, Survey, function_sites
 
 Listener = Callable[[list[str], Any], None]
 """Takes the names of the sites that hold an activation (several, if they share it) and its output."""
@@ -31,10 +30,10 @@ class Hook:
         return Hook, ()
 
 
-class _Tapped:
+class _HookedFunction:
     """Stands in for a function held in an attribute. A copied or saved model gets the function itself."""
 
-    def __init__(self, site: Site, calls: "_Calls") -> None:
+    def __init__(self, site: ActivationSite, calls: "_FunctionCalls") -> None:
         self.function, self.names, self.calls = site.activation, [site.name], calls
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -50,7 +49,7 @@ class _Tapped:
         return operator.getitem, ((self.function,), 0)
 
 
-class _Calls(ObservingMode):
+class _FunctionCalls(ObservingMode):
     """Catches calls such as `F.relu(x)`. It is on only while a module known to make them is running."""
 
     def __init__(self, listener: Listener) -> None:
@@ -83,13 +82,13 @@ class _Calls(ObservingMode):
 
 def attach(stack: ExitStack, found: Survey, listener: Listener) -> None:
     """Report each activation's output to `listener` until `stack` closes."""
-    calls = _Calls(listener)
+    calls = _FunctionCalls(listener)
     stack.callback(calls.abandon)  # An interrupt skips the closing hook.
     modules: dict[nn.Module, list[str]] = {}
     for site in found.sites:
         if not isinstance(site.activation, nn.Module):
-            tapped = vars(site.owner)[site.attribute] = _Tapped(site, calls)
-            stack.callback(_untap, site, tapped)
+            hooked = vars(site.owner)[site.attribute] = _HookedFunction(site, calls)
+            stack.callback(_unhook, site, hooked)
         elif site.role != MIXING:
             modules.setdefault(site.activation, []).append(site.name)
 
@@ -107,13 +106,6 @@ def attach(stack: ExitStack, found: Survey, listener: Listener) -> None:
         stack.enter_context(module.register_forward_hook(Hook(partial(heard, sharers))))
 
 
-def function_sites(path: str, module: nn.Module) -> dict[str, str]:
-    """The site's name for each activation that a module calls as a function, by PyTorch's name for that."""
-    read = mentions(module)
-    functions = [*read.functions, *({"tanh", "sigmoid"} & (read.names - set(dir(module))))]
-    return {f.strip("_").lower().replace("leakyrelu", "leaky_relu"): call_name(path, f) for f in functions}
-
-
-def _untap(site: Site, tapped: _Tapped) -> None:
-    if vars(site.owner).get(site.attribute) is tapped:
+def _unhook(site: ActivationSite, hooked: _HookedFunction) -> None:
+    if vars(site.owner).get(site.attribute) is hooked:
         vars(site.owner)[site.attribute] = site.activation
