@@ -207,6 +207,17 @@ def test_a_function_in_an_attribute_may_be_given_options():
     assert_same(model, written("return self.c(square(self.a(x)))"))
 
 
+def test_methods_that_the_training_loop_calls_are_swapped_but_not_their_loss():
+    class Agent(Layers):
+        def training_step(self, batch, index):
+            x, y = batch
+            return F.relu(y * self.c(gelu(self.a(x)))).mean()
+
+    gelu, model, x = F.gelu, Agent(), torch.randn(8, 4)
+    assert [entry.name for entry in actlab.swap(model, "relu2").swapped] == ["gelu()"]
+    torch.testing.assert_close(model.training_step((x, -1), 0), F.relu(-model.c(square(model.a(x)))).mean())
+
+
 def test_a_call_takes_a_concat_activation():
     model, x = written("return self.c(F.relu(self.a(x)))"), torch.randn(3, 4)
     half = model.a(x)[:, :3]

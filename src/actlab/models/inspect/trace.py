@@ -22,7 +22,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from actlab.models.inspect.bytecode import mentions
+from actlab.models.inspect.bytecode import mentions, names_in
 from actlab.models.inspect.graph import Graph, Marker, Node, function_node, is_layer, layer_node, mark
 from actlab.models.inspect.sites import ActivationSite
 from actlab.models.inspect.state import dry_run, unwrapped
@@ -30,6 +30,7 @@ from actlab.models.inspect.state import dry_run, unwrapped
 _SIZES = {"shape", "size", "numel"}
 _PROPERTIES = {"dtype", "device", "ndim", "dim", "ndimension", "requires_grad", "item", "tolist", "stride"}
 _TENSOR_PROPERTIES = {"T", "mT", "data", "values", "indices"}
+_SIDE_EFFECTS = {"backward", "step", "open", "save", "savefig", "save_image", "write", "dump", "show"}
 _MOST_ITERATIONS = 256
 
 
@@ -42,7 +43,7 @@ def trace(model: nn.Module, sites: list[ActivationSite]) -> Graph:
         for answer in (False, True):
             with dry_run(model), warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
                 mark(sites)
-                _Tracer(graph, answer).run(model)
+                _Tracer(graph, answer).run(model, sites)
     finally:
         logging.disable(logging_level)
     return graph
@@ -115,7 +116,7 @@ class _Tracer:
         """Each module that is running, with the places where its code has tested a symbol."""
         self.reversed: set[tuple[CodeType, int]] = set()
 
-    def run(self, model: nn.Module) -> None:
+    def run(self, model: nn.Module, sites: list[ActivationSite]) -> None:
         modules = list(model.modules())
         for module in modules:
             self._prepare(module)
@@ -125,6 +126,10 @@ class _Tracer:
             for method, reads in mentions(module).methods.items():
                 if any(self._unreached(module._modules.get(name)) for name in reads):
                     self._start(module, method, "unknown", optional=True)
+        for site in sites:  # Such as in `training_step`, which the training loop calls.
+            unreached = site.method and self._unreached(site.owner._modules[site.attribute])
+            if site.method and unreached and _SIDE_EFFECTS.isdisjoint(names_in(site.method.__code__)):
+                self._start(site.owner, site.method.__name__, "output", optional=True)
 
     def _prepare(self, module: nn.Module) -> None:
         held = vars(module)
