@@ -157,6 +157,8 @@ def test_any_floats_give_strict_json_and_a_table(table):
     [
         ([1, 2], {}, "name and its scores"),
         ({}, {}, "name and its scores"),
+        ({arm: [1] for arm in range(2001)}, {}, "limit is 2,000"),
+        ({"gelu": {0.5: 1}}, {}, "whole-number seeds"),
         ({"gelu": 94.0}, {}, "'gelu' must be a list of numbers"),
         ({"gelu": "94"}, {}, "'gelu' must be a list of numbers"),
         ({"gelu": ["high"]}, {}, "'gelu' must be a list of numbers"),

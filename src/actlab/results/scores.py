@@ -15,6 +15,7 @@ from actlab.results.record import Record, Study
 from actlab.results.result import Result, summarise
 
 Scores = Mapping[int, SupportsFloat | None] | Iterable[SupportsFloat | None]
+MOST_ARMS = 2000
 _EXAMPLE = '{"gelu": [94.1, 94.0, 93.9], "relu2": [94.2, 94.3, 94.1]}'
 
 
@@ -54,6 +55,10 @@ def judge(
         records = [record for name, runs in arms.items() for record in _records(name, runs)]
         names, metric, notes = list(arms), metric or "score", []
         paired = all(isinstance(runs, Mapping) for runs in arms.values())
+    if len(names) > MOST_ARMS:
+        raise UsageError(
+            f"There are {len(names):,} arms, and the limit is {MOST_ARMS:,}. Is each run its own arm?"
+        )
     if baseline is not None and (baseline := str(baseline)) not in names:
         raise unknown("baseline", baseline, names)
 
