@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from actlab.lab.arms import parse_arms
 from actlab.tasks.base import Trial
+from actlab.tasks.engine import Step
 from actlab.tasks.vision.engine import VisionEngine
 from actlab.tasks.vision.recipe import PRESETS, check_options
 from actlab.tasks.vision.trainer import Data, VisionTrainer
@@ -25,17 +26,12 @@ def training_flops(activation, recipe):
         VisionEngine(activation, recipe, 10, device, torch.float32, True) for device in ("cpu", "meta")
     )
     trainer = VisionTrainer(real, recipe, Data(pixels, labels, pixels, labels), Trial(0, "cpu"))
-    steps, examples = Counter(), {}
-    for arguments in trainer.start():
-        kind = arguments[0].shape, real.network.whiten.bias.requires_grad
-        steps[kind] += 1
-        examples[kind] = arguments
     total = 0
-    for kind, arguments in examples.items():
-        meta.network.whiten.bias.requires_grad_(kind[1])
+    counts = Counter(trainer.stage_of_each_step())
+    for batch, rates, stage in trainer.examples():
         with FlopCounterMode(display=False) as counter:
-            meta.step(*(each.to("meta") for each in arguments))
-        total += steps[kind] * counter.get_total_flops()
+            meta.step(Step(tuple(each.to("meta") for each in batch), rates.to("meta"), stage))
+        total += counts[stage] * counter.get_total_flops()
     return total
 
 

@@ -51,22 +51,27 @@ def text_trainer(activation, options, preset, device, plain):
 TASKS = {"vision": (vision_trainer, "images"), "text": (text_trainer, "windows")}
 
 
+def last_whole_step(trainer):
+    """Resets the network. For images: a step at full size in which every layer trains."""
+    step = next(trainer.start())
+    return step._replace(stage=step.stage and step.stage._replace(side=32, whitening=True))
+
+
 def stepper(trainer, graphs=False):
     """A function that times one step, in seconds an example. Weights are fresh, so no arm has diverged."""
     engine = trainer.engine
 
     def step(around=None):
-        arguments = trainer.examples()[-1]
-        engine.network.train()
+        example = last_whole_step(trainer)
         synchronize(engine.device)
         start = time.perf_counter()
         with around or nullcontext():
-            engine.step(*arguments)
+            engine.step(example)
             synchronize(engine.device)
         return (time.perf_counter() - start) / trainer.recipe.batch
 
     if graphs:
-        graphed.prepare(engine, trainer.examples()[-1])
+        graphed.prepare(engine, [last_whole_step(trainer)])
     step()
     return step
 
@@ -95,7 +100,7 @@ def main():
         for arm in arms:
             trainer = make(arm.activation, arm.options, args.preset, device, False)
             step = stepper(trainer, has_triton(device))
-            steps[f"{arm.name} ({trainer.engine.path})"] = step
+            steps[f"{arm.name} ({trainer.engine.execution_mode})"] = step
         rounds = [[step() for step in steps.values()] for _ in range(args.steps)]
         if args.profile:
             step(profile := torch.profiler.profile())

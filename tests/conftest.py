@@ -1,4 +1,5 @@
 import os
+from functools import partial
 
 import pytest
 from hypothesis import settings
@@ -28,7 +29,7 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
-def rehearsal(monkeypatch):
+def traced_graphs(monkeypatch):
     """Real tracing, without the code generation and the capture. Gives the list of graphs traced."""
     import torch
 
@@ -40,13 +41,11 @@ def rehearsal(monkeypatch):
         traced.append(graph)
         return graph
 
-    def capture(function, *examples):
+    def capture(function, *examples, pool):
         buffers = [example.clone() for example in examples]
         function(*buffers)
         return lambda *values: function(*map(torch.Tensor.copy_, buffers, values))
 
-    monkeypatch.setattr(
-        graphed, "_compile", lambda f: torch.compile(f, fullgraph=True, dynamic=False, backend=backend)
-    )
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     monkeypatch.setattr(graphed, "capture", capture)
     return traced

@@ -94,11 +94,11 @@ def test_a_small_text_is_passed_over_four_times_at_most():
         assert len(notes) == 1
 
 
-def test_the_bf16_step_compiles_whole_and_passes_its_check(task, rehearsal):
+def test_the_bf16_step_compiles_whole_and_passes_its_check(task, traced_graphs):
     recipe, trial = replace(TINY, gated=True, batch=4), Trial(0, "cpu")
     engine = TextEngine(resolve("concat_relu2"), recipe, "cpu", torch.bfloat16)
-    graphed.prepare(engine, *TextTrainer(engine, recipe, task.on_device(trial), trial).examples())
-    assert (engine.path, len(rehearsal)) == ("CUDA graph", 3)
+    graphed.prepare(engine, TextTrainer(engine, recipe, task.on_device(trial), trial).examples())
+    assert (engine.execution_mode, len(traced_graphs)) == ("CUDA graph", 3)
 
 
 def test_a_comparison_learns_offline_and_shows_sparsity(tmp_path, capsys):

@@ -3,6 +3,8 @@ from dataclasses import replace
 import pytest
 import torch
 
+from actlab.tasks.engine import Step
+from actlab.tasks.vision.engine import Stage
 from actlab.tasks.vision.optimiser import schedule
 from actlab.tasks.vision.recipe import PRESETS
 from actlab.tasks.vision.task import VisionTask
@@ -20,7 +22,7 @@ def recipe():
 
 @pytest.fixture
 def start(recipe):
-    """Resets an engine, and gives the arguments of a step."""
+    """Resets an engine, and gives a step."""
 
     def start(engine, seed=0):
         generator = torch.Generator().manual_seed(seed)
@@ -30,11 +32,11 @@ def start(recipe):
         pixels = (images * 200).byte().permute(0, 2, 3, 1).contiguous()
         moves = torch.randint(2, (recipe.batch, 3), generator=generator)
         labels = torch.randint(10, (recipe.batch,), generator=generator)
-        batch = [part.to(engine.device) for part in (pixels, moves, labels, schedule(recipe, 1, 1)[0])]
+        batch = tuple(part.to(engine.device) for part in (pixels, moves, labels))
         weights = torch.Generator(engine.device).manual_seed(seed)
         engine.network.reset(weights, batch[0], torch.tensor(0.5), torch.tensor(0.25))
         engine.network.train()
         engine.optimiser.reset()
-        return batch
+        return Step(batch, schedule(recipe, [1] * 3, 1)[0].to(engine.device), Stage(32))
 
     return start

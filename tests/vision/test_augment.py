@@ -7,8 +7,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from actlab.activations import resolve
+from actlab.tasks.base import Trial
 from actlab.tasks.vision.augment import jitter, move, sides, views
 from actlab.tasks.vision.sampler import batches
+from actlab.tasks.vision.trainer import VisionTrainer
 
 
 @given(st.lists(st.tuples(st.integers(-2, 2), st.integers(-2, 2), st.integers(0, 1)), min_size=1, max_size=4))
@@ -50,11 +53,16 @@ def test_images_shrink_no_further_than_the_network_allows(whole, stages, recipe)
     assert sides(whole, replace(recipe, shrink=0.25)) == stages
 
 
-def test_jitter_gives_each_image_its_own_contrast_and_brightness_within_the_amount():
-    pixels = torch.tensor([28, 128, 228], dtype=torch.uint8).expand(500, 2, 2, 3)
-    changed = jitter(pixels, 0.1, torch.Generator().manual_seed(0)).float()
+def test_jitter_changes_contrast_about_mid_grey_and_brightness_in_64_levels():
+    pixels = torch.tensor([28, 128, 228], dtype=torch.uint8).expand(3, 2, 2, 3)
+    changed = jitter(pixels, torch.tensor([[0.1, 0.0, 0.5], [0.0, -0.25, 0.0]]))
     assert (changed == changed[:, :1, :1]).all()
-    dark, grey, light = changed[:, 0, 0].T
-    for change in ((light - dark) / 200 - 1, (grey - 128) / 64):
-        assert [change.min(), change.max()] == pytest.approx([-0.1, 0.1], abs=0.01)
-    assert jitter(torch.full_like(pixels, 255), 0.1, torch.Generator().manual_seed(0)).min() > 230
+    assert changed[:, 0, 0].tolist() == [[18, 128, 238], [12, 112, 212], [0, 128, 255]]
+
+
+def test_each_image_draws_its_own_jitter_within_the_amount(digits):
+    recipe, trial = replace(digits.recipe, jitter=0.1, batch=400), Trial(0, "cpu")
+    engine = digits.make_engine(resolve("gelu"), recipe, "cpu")
+    light = next(VisionTrainer(engine, recipe, digits.on_device(trial), trial).start()).batch[2]
+    assert light.aminmax(dim=1).min.tolist() == pytest.approx([-0.1, -0.1], abs=0.01)
+    assert light.aminmax(dim=1).max.tolist() == pytest.approx([0.1, 0.1], abs=0.01)

@@ -5,8 +5,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from actlab.activations import ActivationModule, names, resolve
-from actlab.tasks.vision.engine import VisionEngine
-from actlab.tasks.vision.network import Network, Norm
+from actlab.tasks.vision.engine import Stage, VisionEngine
+from actlab.tasks.vision.network import Conv, Head, Network, Norm, convolve
 from actlab.tasks.vision.recipe import PRESETS
 
 
@@ -65,7 +65,7 @@ def test_a_step_reaches_every_parameter_and_a_reset_undoes_it(name, recipe, star
     engine = VisionEngine(resolve(name), replace(recipe, skip=True, alternate=True), 10, "cpu", torch.float32)
     batch = start(engine)
     before = {key: value.clone() for key, value in engine.network.state_dict().items()}
-    engine.step(*batch)
+    engine.step(batch)
     trained = [parameter for parameter in engine.network.parameters() if parameter.requires_grad]
     assert sum(bool(velocity.any()) for velocity in engine.optimiser.velocities) == len(trained)
     assert not torch.equal(engine.network.head.weight, before["head.weight"])
@@ -93,3 +93,33 @@ def test_bias_start_reaches_only_the_arms_own_sites(alternate, second, recipe, s
         assert network.group2.norm1.bias.eq(3).all()
         assert network.group2.norm2.bias.eq(second).all()
         assert (network.whiten.bias - second).abs().max() < 0.3
+
+
+def test_the_head_gives_small_logits_where_an_fp16_product_would_overflow():
+    head = Head(256, 2, scale=0.02)
+    head.weight.data.fill_(1)
+    assert head(torch.full((1, 256, 3, 3), 300.0, dtype=torch.float16)).tolist() == [[6.0, 6.0]]
+
+
+@pytest.mark.parametrize("side", [6, 7])
+def test_a_2x2_kernel_starts_as_the_identity_and_pools_to_the_usual_size(side):
+    conv, x = Conv(4, 4, 2, True, convolve), torch.randn(2, 4, side, side)
+    with torch.no_grad():
+        conv.reset(torch.Generator())
+    torch.testing.assert_close(conv(x), torch.nn.functional.max_pool2d(x, 2))
+
+
+@pytest.mark.parametrize("frozen", [1, 2])
+def test_a_frozen_part_stays_as_it_is_while_the_rest_trains(frozen, recipe, start):
+    engine = VisionEngine(
+        resolve("star_relu"), replace(recipe, sites=18, deep=True), 10, "cpu", torch.float32
+    )
+    step = start(engine)
+    parts = [torch.nn.ModuleList(part) for part in engine.network.parts]
+    before = [{name: value.clone() for name, value in part.state_dict().items()} for part in parts]
+    engine.step(step._replace(stage=Stage(32, frozen=frozen)))
+    same = [
+        all(map(torch.equal, p.state_dict().values(), old.values()))
+        for p, old in zip(parts, before, strict=True)
+    ]
+    assert same == [index < frozen for index in range(3)]

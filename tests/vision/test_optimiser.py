@@ -26,14 +26,19 @@ def test_batching_changes_no_matrix(shapes):
 
 
 def test_rates_fall_in_a_line_and_the_whitening_bias_stops_early(recipe):
-    rates = schedule(recipe, 8, 2)[..., 0]
+    rates = schedule(recipe, [8, 8, 8], 2)[:, 0, :, 0]
     torch.testing.assert_close(rates[:, FILTERS], 0.24 * torch.arange(8, 0, -1) / 8)
     torch.testing.assert_close(rates[:, WHITENING], torch.tensor([0.053, 0.0265, 0, 0, 0, 0, 0, 0]))
 
 
+def test_a_part_that_is_frozen_early_ends_its_fall_by_then(recipe):
+    rates = schedule(recipe, [2, 3, 4], 4)[:, :, FILTERS, 0].T / 0.24
+    torch.testing.assert_close(rates, torch.tensor([[12, 6, 0, 0], [12, 8, 4, 0], [12, 9, 6, 3]]) / 12)
+
+
 def test_three_updates_follow_pytorch_sgd_and_the_definition_of_muon(recipe, start):
     engine = VisionEngine(resolve("gelu"), recipe, 10, "cpu", torch.float32)
-    rates = start(engine)[3]
+    rates = start(engine).rates
     head, conv = engine.network.head.weight, engine.network.group2.conv1.weight
     twin, filters, velocity = head.detach().clone(), conv.detach().clone(), torch.zeros_like(conv)
     sgd = torch.optim.SGD([twin], 0.67, momentum=0.85, nesterov=True, weight_decay=2e-6 * recipe.batch / 0.67)

@@ -13,7 +13,7 @@ from actlab.tasks.trainer import Diverged
 from actlab.tasks.vision.engine import VisionEngine
 from actlab.tasks.vision.recipe import PRESETS, check_options, fit
 from actlab.tasks.vision.task import VisionTask
-from actlab.tasks.vision.trainer import accuracy
+from actlab.tasks.vision.trainer import VisionTrainer, accuracy
 
 
 def run(task, name, seed=0, budget=1.0, **options):
@@ -52,9 +52,9 @@ def test_a_non_finite_run_stops_at_once_and_the_next_is_unharmed(digits):
 
 def test_a_summed_loss_past_the_range_of_fp16_stays_finite(recipe, start):
     engine = VisionEngine(resolve("gelu"), recipe, 10, "cpu", torch.float16)
-    pixels, moves, labels, _ = start(engine)
+    pixels, moves, labels = start(engine).batch
     engine.network.head.register_forward_hook(lambda *call: call[2] * 0 + torch.arange(10).half() * 5000)
-    loss, _ = engine.loss(pixels, moves, labels)
+    loss, _ = engine.loss(engine.logits(pixels, moves), labels)
     assert 65504 < loss < float("inf")
 
 
@@ -77,10 +77,10 @@ def test_a_constant_guess_is_divergence_but_a_right_one_on_lopsided_data_is_not(
         ({"batch": 2.5}, "whole number"),
         ({"skip": "maybe"}, "is a switch"),
         ({"views": 5}, "1, 2"),
-        ({"sites": 28}, "from 1 to 7"),
+        ({"sites": 29}, "from 1 to 8"),
         ({"sites": 22}, "different digits"),
-        ({"sites": 0}, "from 1 to 7"),
-        ({"sites": True}, "from 1 to 7"),
+        ({"sites": 0}, "from 1 to 8"),
+        ({"sites": True}, "from 1 to 8"),
         ({"sites": 35, "alternate": True}, "one of the two"),
     ],
 )
@@ -149,3 +149,25 @@ def test_grey_images_train_in_half_precision(dtype, monkeypatch):
 def test_the_fast_preset_learns_at_the_smallest_image_size():
     task = VisionTask("digits", "fast", image_size=9)
     assert task.run(resolve("gelu"), {"epochs": 2, "batch": 100}, Trial(0, "cpu")).score > 80
+
+
+def test_site_8_needs_the_third_convolution(digits):
+    with pytest.raises(UsageError, match="Add deep"):
+        digits.recipe_for(resolve("relu2"), {"sites": 28})
+
+
+def test_further_views_go_only_to_the_least_certain_images(digits):
+    trial, recipe = Trial(0, "cpu"), replace(digits.recipe, views=3, epochs=1.0)
+    trainer = VisionTrainer(
+        digits.make_engine(resolve("gelu"), recipe, "cpu"), recipe, digits.on_device(trial), trial
+    )
+    trainer.run()
+    one, some, every = (
+        replace(trainer, recipe=replace(recipe, **options)).test_logits()
+        for options in ({"views": 1}, {"views_share": 0.25}, {})
+    )
+    again = (some != one / 2).any(1)
+    margins = -one.topk(2).values.diff()[:, 0]
+    assert again.sum() == round(len(one) / 4)
+    assert margins[again].max() <= margins[~again].min()
+    torch.testing.assert_close(some[again], every[again])

@@ -110,6 +110,14 @@ def small_expm1(x: Any) -> Any:
     return node("fma", x * x, polynomial(x, [1 / math.factorial(n) for n in range(2, 8)]), x)
 
 
+def short_erf(x: Any) -> Any:
+    """Abramowitz and Stegun, formula 7.1.26, good to 1.5e-7."""
+    t = 1 / node("fma", abs(x), 0.3275911, 1)
+    series = polynomial(t, [0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429])
+    size = 1 - t * series * (-(x * x)).exp()
+    return where(x < 0, -size, where(x == 0, 0, size))
+
+
 def _log1p(x: Any) -> Any:
     rounded = 1 + x  # Dividing by what was really added cancels this sum's rounding error.
     return where((rounded == 1) | (x == math.inf), x, rounded.log() * (x / (rounded - 1)))

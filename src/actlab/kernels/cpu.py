@@ -19,8 +19,8 @@ import torch
 from torch import Tensor
 
 from actlab.kernels import cache as disk
-from actlab.kernels.calculus import EXPANSIONS, polynomial, small_expm1
-from actlab.kernels.expr import node, where
+from actlab.kernels.calculus import EXPANSIONS, short_erf, small_expm1
+from actlab.kernels.expr import node
 from actlab.kernels.program import DTYPES, INFIX, Kernel, KernelSpec, emit
 
 _TILE = 16384
@@ -39,15 +39,7 @@ def _exp(x: Any) -> Any:
     return node("ldexp", small_expm1(r) + 1, k)
 
 
-def _erf(x: Any) -> Any:
-    """Abramowitz and Stegun, formula 7.1.26, good to 1.5e-7."""
-    t = 1 / node("fma", abs(x), 0.3275911, 1)
-    series = polynomial(t, [0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429])
-    size = 1 - t * series * (-(x * x)).exp()
-    return where(x < 0, -size, where(x == 0, 0, size))
-
-
-_RULES = {**EXPANSIONS, "exp": _exp, "erf": _erf}
+_RULES = {**EXPANSIONS, "exp": _exp, "erf": short_erf}
 
 
 @cache

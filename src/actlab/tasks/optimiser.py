@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,18 +10,26 @@ from torch.nn import functional as F
 
 from actlab.tasks.devices import has_bf16
 
+NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
+"""The coefficients of x, x³ and x⁵ in each of Muon's steps, from Keller Jordan's implementation."""
+NEWTON_SCHULZ_STEPS = 3
+
 
 class Optimiser(ABC):
-    def __init__(self, grouped: Iterable[tuple[Tensor, int]], device: str, dtype: torch.dtype) -> None:
+    def __init__(self, grouped: Iterable[tuple[Tensor, Any]], device: str, dtype: torch.dtype) -> None:
         """`grouped` gives each parameter with its place in a row of rates."""
         self.parameters, self.groups = map(list, zip(*grouped, strict=True))
         self.velocities = [torch.zeros_like(parameter) for parameter in self.parameters]
         self.dtype = torch.bfloat16 if dtype.itemsize == 2 and has_bf16(device) else torch.float32
         """That of the Newton-Schulz steps."""
 
+    def state(self) -> list[Tensor]:
+        """Every tensor that is carried from step to step."""
+        return self.velocities
+
     def reset(self) -> None:
-        for velocity in self.velocities:
-            velocity.zero_()
+        for tensor in self.state():
+            tensor.zero_()
 
     @abstractmethod
     def update(self, grads: Sequence[Tensor | None], rates: Tensor) -> None:
@@ -33,19 +42,20 @@ def nesterov(velocity: Tensor, grad: Tensor, momentum: float) -> Tensor:
 
 
 def orthogonalise(matrices: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    """Muon's three Newton-Schulz steps, which take each matrix's singular values towards 1.
+    """Muon's Newton-Schulz steps, which take each matrix's singular values towards 1.
 
     Matrices with the same shorter side go as one batch. Padding with columns of zeros changes no result.
     """
+    a, b, c = NEWTON_SCHULZ
     wide = [matrix.T if len(matrix) > matrix.shape[1] else matrix for matrix in matrices]
     for rows in sorted({len(matrix) for matrix in wide}):
         members = [index for index, matrix in enumerate(wide) if len(matrix) == rows]
         columns = max([wide[index].shape[1] for index in members])
         x = torch.stack([F.pad(wide[index], (0, columns - wide[index].shape[1])) for index in members])
         x = (x / (torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True) + 1e-7)).to(dtype)
-        for _ in range(3):
+        for _ in range(NEWTON_SCHULZ_STEPS):
             gram = x @ x.mT
-            x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+            x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
         for place, index in enumerate(members):
             wide[index] = x[place, :, : wide[index].shape[1]]
     return [new if new.shape == old.shape else new.T for new, old in zip(wide, matrices, strict=True)]

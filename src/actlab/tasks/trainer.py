@@ -3,7 +3,7 @@
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +16,7 @@ from actlab.models.watch import watch
 from actlab.tasks import graphed
 from actlab.tasks.base import Outcome, Trial
 from actlab.tasks.devices import has_triton, synchronize
-from actlab.tasks.engine import Arguments, Engine
+from actlab.tasks.engine import Engine, Step
 from actlab.tasks.memory import reusing_memory
 
 DEAD_STEPS = 5
@@ -60,15 +60,21 @@ class Trainer[E: Engine, R, D](ABC):
         """Roughly how many steps the test is worth, for the progress bar."""
 
     @abstractmethod
-    def start(self) -> Iterator[Arguments]:
-        """Resets the network from the seed, and gives the arguments of each step."""
+    def start(self) -> Iterator[Step]:
+        """Resets the network from the seed, and gives each step."""
 
-    def examples(self) -> list[Arguments]:
-        """Resets the network, and gives a step's arguments in each shape that they take, the test's last."""
-        return [next(self.start())]
+    def stages(self) -> list[Hashable]:
+        """The distinct stages of the run's steps."""
+        return [None]
 
-    def heed(self, details: Tensor) -> None:  # noqa: B027
-        """Takes the latest step's loss for each example, if the engine is `detailed`."""
+    def examples(self) -> list[Step]:
+        """Resets the network, and gives the first step as it would be in each stage."""
+        first = next(self.start())
+        return [first._replace(stage=stage) for stage in self.stages()]
+
+    def train_on(self, step: Step) -> Tensor:
+        """Gives the step's loss and the spread of its logits."""
+        return self.engine.step(step)
 
     @abstractmethod
     def score(self) -> float:
@@ -81,9 +87,9 @@ class Trainer[E: Engine, R, D](ABC):
     def run(self) -> Outcome:
         """The clock covers the reset, the training and the test. Compiling is timed apart."""
         engine, compiling = self.engine, 0.0
-        if has_triton(engine.device) and not engine.tried_graphs:
+        if has_triton(engine.device) and not engine.step_graphs.keys() >= set(self.stages()):
             started = time.perf_counter()
-            graphed.prepare(engine, *self.examples())
+            graphed.prepare(engine, self.examples())
             synchronize(engine.device)
             compiling = time.perf_counter() - started
         started, waited = time.perf_counter(), compile_seconds()
@@ -96,20 +102,17 @@ class Trainer[E: Engine, R, D](ABC):
         waited = compile_seconds() - waited
         seconds = time.perf_counter() - started - waited
         measures = {} if score is None else self.measures()
-        return Outcome(score, seconds, compiling + waited, engine.path, reason, measures=measures)
+        return Outcome(score, seconds, compiling + waited, engine.execution_mode, reason, measures=measures)
 
     def train(self) -> None:
         """Trains from fresh weights, logging the loss. Raises Diverged as soon as the run is lost."""
         engine, steps = self.engine, self.steps()
-        engine.network.train()
         engine.optimiser.reset()
-        look_every = 1 if engine.device == "cpu" else 20  # looking makes the host wait for the device
+        look_every = 1 if engine.device == "cpu" else 50  # looking makes the host wait for the device
         unread: list[Tensor] = []
         dead = 0
-        for step, arguments in enumerate(self.start(), 1):
-            signs = engine.step(*arguments)
-            unread.append(signs[:2])
-            self.heed(signs[2:])
+        for step, given in enumerate(self.start(), 1):
+            unread.append(self.train_on(given))
             if step % look_every and step not in (1, steps):
                 continue
             for at, (loss, spread) in enumerate(torch.stack(unread).tolist(), step - len(unread) + 1):

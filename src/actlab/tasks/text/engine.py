@@ -35,10 +35,8 @@ class MuonAndAdam(Optimiser):
         }
         self.momentum = recipe.momentum
 
-    def reset(self) -> None:
-        super().reset()
-        for square in self.squares.values():
-            square.zero_()
+    def state(self) -> list[Tensor]:
+        return [*self.velocities, *self.squares.values()]
 
     @torch.no_grad()
     def update(self, grads: Sequence[Tensor | None], rates: Tensor) -> None:
@@ -63,14 +61,14 @@ class TextEngine(Engine):
     network: Network
 
     def __init__(self, activation: Activation, recipe: Recipe, device: str, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
         self.network = Network(activation, recipe).to(device)
         self.optimiser = MuonAndAdam(self.network, recipe, device, dtype)
-        self.device, self.dtype, self.device_type = device, dtype, torch.device(device).type
+        self.device_type = torch.device(device).type
 
     def logits(self, *inputs: Tensor) -> Tensor:
         if self.dtype == torch.float32:
             return self.network(*inputs)
-        with torch.autocast(
-            self.device_type, self.dtype, cache_enabled=False
-        ):  # a CUDA graph allows no cache
+        # A CUDA graph allows no cache.
+        with torch.autocast(self.device_type, self.dtype, cache_enabled=False):
             return self.network(*inputs).float()

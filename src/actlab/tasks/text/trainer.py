@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from actlab.models.sparsity import sparsity
-from actlab.tasks.engine import Arguments
+from actlab.tasks.engine import Step
 from actlab.tasks.text.engine import TextEngine, schedule
 from actlab.tasks.text.recipe import Recipe
 from actlab.tasks.trainer import Diverged, Trainer
@@ -44,7 +44,7 @@ class TextTrainer(Trainer[TextEngine, Recipe, Data]):
     def test_cost(self) -> float:
         return len(self.data.test) / (3 * self.recipe.batch * self.recipe.context)
 
-    def start(self) -> Iterator[Arguments]:
+    def start(self) -> Iterator[Step]:
         device, recipe = self.engine.device, self.recipe
         self.engine.network.reset(torch.Generator(device).manual_seed(self.trial.seed))
         # A stream of its own, so that arms with different shapes still see the same text.
@@ -54,7 +54,7 @@ class TextTrainer(Trainer[TextEngine, Recipe, Data]):
             text = windows[
                 torch.randint(len(windows), (recipe.batch,), generator=generator, device=device)
             ].long()
-            yield text[:, :-1], text[:, 1:], rates
+            yield Step((text[:, :-1], text[:, 1:]), rates)
 
     def score(self) -> float:
         bits = bits_per_byte(self.engine.predict, self.data.test, self.recipe.context, self.recipe.batch)

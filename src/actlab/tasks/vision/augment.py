@@ -36,13 +36,9 @@ def resize(pixels: Tensor, side: int) -> Tensor:
     return images.round_().byte().permute(0, 2, 3, 1).contiguous()
 
 
-def jitter(pixels: Tensor, amount: float, generator: torch.Generator) -> Tensor:
-    """Changes each image's contrast by up to `amount`, and its brightness by that much of a usual SD."""
-    if not amount:
-        return pixels
-    contrast, brightness = pixels.new_empty(2, len(pixels), 1, 1, 1, dtype=torch.float32).uniform_(
-        -amount, amount, generator=generator
-    )
+def jitter(pixels: Tensor, changes: Tensor) -> Tensor:
+    """`changes` (2, count) has each image's change of contrast, and of brightness in 64 grey levels."""
+    contrast, brightness = changes[..., None, None, None]
     return (
         torch.addcmul(64 * brightness - 128 * contrast, pixels, 1 + contrast).round_().clamp_(0, 255).byte()
     )

@@ -33,7 +33,8 @@ def convolve(x: Tensor, weight: Tensor, pool: bool) -> Tensor:
     """`network.convolve`, for square maps."""
     (outputs, inputs), side = weight.shape[:2], x.shape[-1]
     # With few images, few channels or a large map, the transforms cost more than they save.
-    if len(x) >= FEWEST and side <= 16 and inputs * outputs >= (4096 if side < 8 else 8192):
+    wide = inputs * outputs >= (4096 if side < 8 else 8192)
+    if weight.shape[-1] == 3 and len(x) >= FEWEST and side <= 16 and wide:
         return transformed(x, weight, pool)
     if not pool:
         return network.convolve(x, weight, pool)

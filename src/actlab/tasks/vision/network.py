@@ -1,6 +1,6 @@
 """The speedrun network in plain PyTorch. This is the definition that every fast path is tested against."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,8 +14,14 @@ Convolve = Callable[[Tensor, Tensor, bool], Tensor]
 
 
 def convolve(x: Tensor, weight: Tensor, pool: bool) -> Tensor:
-    """A 3x3 convolution that keeps the map's size, then a 2x2 max-pool if asked."""
-    x = F.conv2d(x, weight, padding=1)
+    """A convolution that keeps the map's size, then a 2x2 max-pool if asked.
+
+    A 2x2 kernel comes only before a pool. It is padded below and to the right, where the pool reads that far.
+    """
+    if weight.shape[-1] == 3:
+        x = F.conv2d(x, weight, padding=1)
+    else:
+        x = F.conv2d(x if x.shape[-1] % 2 else F.pad(x, (0, 1, 0, 1)), weight)
     return F.max_pool2d(x, 2) if pool else x
 
 
@@ -26,17 +32,18 @@ def _default_init(weight: Tensor, generator: torch.Generator, fan_in: int | None
 
 
 class Conv(nn.Module):
-    """3x3, without bias. Weights stay in fp32 and are cast to the input's type."""
+    """Without bias. Weights stay in fp32 and are cast to the input's type."""
 
-    def __init__(self, inputs: int, outputs: int, pool: bool, convolve: Convolve) -> None:
+    def __init__(self, inputs: int, outputs: int, size: int, pool: bool, convolve: Convolve) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.zeros(outputs, inputs, 3, 3))
+        self.weight = nn.Parameter(torch.zeros(outputs, inputs, size, size))
         self.pool, self.convolve = pool, convolve
 
     def reset(self, generator: torch.Generator) -> None:
         _default_init(self.weight, generator)
         identity = self.weight[: self.weight.shape[1]].zero_()
-        identity[:, :, 1, 1].diagonal().fill_(1)
+        centre = (self.weight.shape[-1] - 1) // 2
+        identity[:, :, centre, centre].diagonal().fill_(1)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.convolve(x, self.weight.to(x.dtype), self.pool)
@@ -123,7 +130,7 @@ class Head(nn.Module):
 
     def __init__(self, width: int, classes: int, scale: float) -> None:
         super().__init__()
-        self.scale = scale
+        self.divisor = width / scale
         self.weight = nn.Parameter(torch.zeros(classes, width))
 
     def reset(self, generator: torch.Generator) -> None:
@@ -132,10 +139,14 @@ class Head(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         features = x.flatten(2).max(dim=2).values  # `amax` is reported to give NaN under torch.compile
-        return F.linear(features, self.weight.to(x.dtype)) / (features.shape[1] / self.scale)
+        return self.classify(features)
+
+    def classify(self, features: Tensor) -> Tensor:
+        """In the weight's type: in fp16 the product can overflow although the logits are small."""
+        return F.linear(features.to(self.weight.dtype), self.weight) / self.divisor
 
 
-class Site(NamedTuple):
+class SiteSpec(NamedTuple):
     """An activation, and where the bias before it starts."""
 
     activation: Activation
@@ -143,24 +154,37 @@ class Site(NamedTuple):
 
 
 class Group(nn.Module):
-    """Two convolutions that halve the map; with `skip`, a ResNet basic block."""
+    """Two convolutions that halve the map, a ResNet basic block with `skip`; given a third site, one more."""
 
     def __init__(
-        self, inputs: int, width: int, first: Site, second: Site, recipe: Recipe, convolve: Convolve
+        self,
+        inputs: int,
+        width: int,
+        size: int,
+        sites: Sequence[SiteSpec],
+        recipe: Recipe,
+        convolve: Convolve,
     ) -> None:
         super().__init__()
+        first, second, *third = sites
         inner, outer = width // first.activation.expansion, width // second.activation.expansion
-        self.conv1 = Conv(inputs, inner, True, convolve)
+        self.conv1 = Conv(inputs, inner, size, True, convolve)
         self.norm1 = Norm(inner, recipe, first.start)
         self.act1 = first.activation(dim=1, channels=width)
-        self.conv2 = Conv(width, outer, False, convolve)
+        self.conv2 = Conv(width, outer, 3, False, convolve)
         self.norm2 = Norm(outer, recipe, second.start)
         self.shortcut = nn.Sequential(Shortcut(inputs, outer), Norm(outer, recipe)) if recipe.skip else None
         self.act2 = second.activation(dim=1, channels=width)
+        self.deep = bool(third)
+        for activation, start in third:
+            self.conv3 = Conv(width, width // activation.expansion, 3, False, convolve)
+            self.norm3 = Norm(width // activation.expansion, recipe, start)
+            self.act3 = activation(dim=1, channels=width)
 
     def forward(self, x: Tensor) -> Tensor:
         out = self.norm2(self.conv2(self.act1(self.norm1(self.conv1(x)))))
-        return self.act2(out if self.shortcut is None else out + self.shortcut(x))
+        out = self.act2(out if self.shortcut is None else out + self.shortcut(x))
+        return self.act3(self.norm3(self.conv3(out))) if self.deep else out
 
 
 class Network(nn.Module):
@@ -174,16 +198,18 @@ class Network(nn.Module):
     ) -> None:
         super().__init__()
         stem, *sites = (
-            Site(activation, recipe.bias_start) if recipe.has_site(number) else Site(resolve("gelu"), 0.0)
-            for number in range(1, 8)
+            SiteSpec(activation, recipe.bias_start)
+            if recipe.has_site(number)
+            else SiteSpec(resolve("gelu"), 0.0)
+            for number in range(1, 8 + recipe.deep)
         )
         self.register_buffer("mean", torch.zeros(3))
         self.register_buffer("std", torch.ones(3))
         self.whiten = Whitening(stem.activation.expansion == 1, stem.start)
         self.act = stem.activation(dim=1, channels=24)
-        self.group1 = Group(24, recipe.width1, sites[0], sites[1], recipe, convolve)
-        self.group2 = Group(recipe.width1, recipe.width2, sites[2], sites[3], recipe, convolve)
-        self.group3 = Group(recipe.width2, recipe.width3, sites[4], sites[5], recipe, convolve)
+        self.group1 = Group(24, recipe.width1, recipe.kernel1, sites[:2], recipe, convolve)
+        self.group2 = Group(recipe.width1, recipe.width2, recipe.kernel2, sites[2:4], recipe, convolve)
+        self.group3 = Group(recipe.width2, recipe.width3, recipe.kernel3, sites[4:], recipe, convolve)
         self.head = Head(recipe.width3, classes, recipe.head_scale)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -199,6 +225,11 @@ class Network(nn.Module):
         self.mean.copy_(mean)
         self.std.copy_(std)
         self.whiten.fit(self.normalise(sample))
+
+    @property
+    def parts(self) -> list[list[nn.Module]]:
+        """The modules that stop training together when one, two or none of the groups are frozen."""
+        return [[self.whiten, self.act, self.group1], [self.group2], [self.group3, self.head]]
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """Bytes shaped (count, height, width, 3), as channels-last fp32 images."""

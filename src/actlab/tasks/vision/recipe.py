@@ -20,10 +20,14 @@ class Recipe:
     description: str = ""
     skip: bool = option(False)
     alternate: bool = option(False)
-    sites: int = option(0, 0, 7654321)
+    sites: int = option(0, 0, 87654321)
     width1: int = option(64, 2, 2048)
     width2: int = option(256, 2, 2048)
     width3: int = option(256, 2, 2048)
+    kernel1: int = option(3, 2, 3)
+    kernel2: int = option(3, 2, 3)
+    kernel3: int = option(3, 2, 3)
+    deep: bool = option(False)
     norm_eps: float = option(1e-12, 1e-20, 1)
     norm_momentum: float = option(0.4, 1e-3)
     bias_start: float = option(0.0, -10, 10)
@@ -39,17 +43,26 @@ class Recipe:
     sgd_momentum: float = option(0.85)
     weight_decay: float = option(2e-6, compiled=False)
     smoothing: float = option(0.2)
-    shift: int = option(2, 0, 8)
+    shift: int = option(2, 0, 8, compiled=False)
     jitter: float = option(0.0, compiled=False)
-    shrink: float = option(0.0, 0, 0.5)
+    shrink: float = option(0.0, 0, 0.5, compiled=False)
     shrink_until: float = option(0.6, compiled=False)
     focus: float = option(0.0, 0, 0.9)
+    freeze1: float = option(0.0, 0, 0.9, compiled=False)
+    freeze2: float = option(0.0, 0, 0.9, compiled=False)
     flip: bool = option(True)
-    views: int = option(6, 1, 6)
+    views: int = option(6, 1, 6, compiled=False)
+    views_share: float = option(1.0, compiled=False)
     images: int | None = None
     """How many training images of a built-in set to use. A user's own are all used."""
     least_steps: int = 200
     """A small set gets more epochs, so that it trains for this many steps."""
+
+    def __post_init__(self) -> None:
+        if "8" in str(self.sites) and not self.deep:
+            raise UsageError(
+                "Without option 'deep' the network has sites from 1 to 7. Add deep, or drop the 8."
+            )
 
     @property
     def widths(self) -> tuple[int, int, int]:
@@ -57,7 +70,7 @@ class Recipe:
 
     def has_site(self, number: int) -> bool:
         """Whether the arm's activation goes at that site, counted from 1 after the whitening layer."""
-        return str(number) in str(self.sites or (246 if self.alternate else 1234567))
+        return str(number) in str(self.sites or (246 if self.alternate else 12345678))
 
 
 PRESETS = {
@@ -81,9 +94,9 @@ PRESETS = {
 
 
 def check_options(options: Options) -> dict[str, Any]:
-    if "sites" in options and not re.fullmatch(r"(?!.*(.).*\1)[1-7]+", str(options["sites"])):
+    if "sites" in options and not re.fullmatch(r"(?!.*(.).*\1)[1-8]+", str(options["sites"])):
         raise UsageError(
-            f"Option 'sites' takes different digits from 1 to 7, like 246, not {options['sites']!r}."
+            f"Option 'sites' takes different digits from 1 to 8, like 246, not {options['sites']!r}."
         )
     values = checked(Recipe, options)
     if values.get("sites") and values.get("alternate"):

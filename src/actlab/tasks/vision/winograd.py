@@ -25,7 +25,11 @@ def convolve(x: Tensor, weight: Tensor, pool: bool) -> Tensor:
     """`network.convolve`, for square fp32 maps."""
     training = torch.is_grad_enabled()
     # With few channels the transforms cost more than they save. Training uses each transform twice.
-    if x.shape[-1] < 2 or len(weight) * weight.shape[1] < (1024 if training else 8192):
+    if (
+        weight.shape[-1] != 3
+        or x.shape[-1] < 2
+        or len(weight) * weight.shape[1] < (1024 if training else 8192)
+    ):
         return network.convolve(x, weight, pool)
     return _Convolution.apply(x, weight, pool, training)
 
