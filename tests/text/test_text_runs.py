@@ -29,7 +29,7 @@ def task():
 
 def test_no_logit_sees_a_later_byte():
     network = Network(resolve("relu2"), replace(TINY, layers=2))
-    network.reset(torch.Generator().manual_seed(0))
+    network.reset(0)
     text = torch.arange(32)[None]
     changed = (network(text) - network(text.where(text != 20, 99))).abs().amax(-1)[0]
     assert (changed[:20] == 0).all()
@@ -161,3 +161,20 @@ def test_attention_in_bf16_matches_pytorch(length):
     grads = [torch.autograd.grad(y, parts, wanted.detach())[0] for y in (found, wanted)]
     for ours, theirs in ((found, wanted), grads):
         assert (ours - theirs).norm() < 0.02 * theirs.norm()
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("concat_relu2", {}), ("silu", {"gated": True}), ("swiglu", {"gated": True, "equal_params": True})],
+)
+def test_the_arms_of_a_seed_share_their_starting_weights(name, options):
+    plain, other = Network(resolve("gelu"), TINY), Network(resolve(name), replace(TINY, **options))
+    plain.reset(3)
+    other.reset(3)
+    ours, theirs = (network.blocks[0].feed_forward for network in (other, plain))
+    feeding = (ours.up if ours.gate is None else ours.gate).weight
+    assert torch.equal(feeding, theirs.up.weight[: len(feeding)])
+    hidden = ours.down.in_features
+    torch.testing.assert_close(ours.down.weight * hidden**0.5, theirs.down.weight[:, :hidden] * 16)
+    assert torch.equal(other.head.weight, plain.head.weight)
+    assert ours.gate is None or not torch.equal(ours.up.weight, feeding)

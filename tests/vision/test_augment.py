@@ -24,7 +24,7 @@ def test_a_move_is_a_crop_of_the_reflected_image(moves):
 
 
 def test_an_epoch_shows_each_image_once_and_mirrors_the_epoch_before(recipe):
-    steps = list(islice(batches(torch.zeros(64), recipe, torch.Generator().manual_seed(0)), 8))
+    steps = list(islice(batches(torch.zeros(64), recipe, 0), 8))
     mirrored = []
     for epoch in (steps[:4], steps[4:]):
         indices, moves = (torch.cat(part) for part in zip(*epoch, strict=True))
@@ -42,9 +42,7 @@ def test_the_six_views_have_the_published_weights(recipe):
 
 def test_without_flips_nothing_is_mirrored_in_training_or_in_the_test(recipe):
     recipe = replace(recipe, views=6, flip=False)
-    assert not any(
-        moves[:, 2].any() for _, moves in islice(batches(torch.zeros(32), recipe, torch.Generator()), 4)
-    )
+    assert not any(moves[:, 2].any() for _, moves in islice(batches(torch.zeros(32), recipe, 0), 4))
     assert dict(views(recipe)) == {(0, 0, 0): 0.5, (-1, -1, 0): 0.25, (1, 1, 0): 0.25}
 
 

@@ -14,7 +14,7 @@ from actlab.tasks.vision.sampler import batches
 
 
 def draw(losses, steps, **options):
-    drawn = batches(losses, replace(PRESETS["tiny"], **options), torch.Generator().manual_seed(0))
+    drawn = batches(losses, replace(PRESETS["tiny"], **options), 0)
     return list(islice(drawn, steps))
 
 

@@ -47,7 +47,7 @@ def test_a_reset_whitens_patches_and_starts_convolutions_as_the_identity(recipe)
     pixels = torch.randint(128, (64, 32, 32, 3), generator=generator, dtype=torch.uint8)
     pixels += pixels.roll(1, dims=2)
     network = Network(resolve("gelu"), recipe, 10)
-    network.reset(generator, pixels, torch.tensor(0.5), torch.tensor(0.25))
+    network.reset(0, pixels, torch.tensor(0.5), torch.tensor(0.25))
     white = (
         (network.whiten(network.normalise(pixels)) - network.whiten.bias[:, None, None])
         .transpose(0, 1)

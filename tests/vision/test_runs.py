@@ -171,3 +171,26 @@ def test_further_views_go_only_to_the_least_certain_images(digits):
     assert again.sum() == round(len(one) / 4)
     assert margins[again].max() <= margins[~again].min()
     torch.testing.assert_close(some[again], every[again])
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("concat_relu2", {}), ("relu2", {"skip": True, "deep": True}), ("gelu", {"width3": 48, "jitter": 0.1})],
+)
+def test_the_arms_of_a_seed_share_their_batches_and_their_starting_weights(name, options, digits):
+    def draws(name, options, seed=3):
+        trial, recipe = Trial(seed, "cpu"), digits.recipe_for(resolve(name), options)
+        engine = digits.make_engine(resolve(name), recipe, "cpu")
+        steps = VisionTrainer(engine, recipe, digits.on_device(trial), trial).start()
+        return (
+            [step.batch[:2] for step in steps],
+            engine.network.group2.conv1.weight,
+            engine.network.whiten.bias,
+        )
+
+    (batches, *weights), (plain_batches, *plain_weights) = draws(name, options), draws("gelu", {})
+    torch.testing.assert_close(batches, plain_batches, rtol=0, atol=0)
+    assert all(
+        torch.equal(ours, plain[: len(ours)]) for ours, plain in zip(weights, plain_weights, strict=True)
+    )
+    assert not torch.equal(draws("gelu", {}, seed=4)[1], plain_weights[0])

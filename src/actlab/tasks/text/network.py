@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from actlab.activations import Activation, FeedForward, reset_activations, resolve
+from actlab.tasks.seeds import stream
 from actlab.tasks.text.recipe import HEAD_WIDTH, Recipe
 
 
@@ -69,15 +70,24 @@ class Network(nn.Module):
         self.register_buffer("sin", torch.cat([-angles.sin(), angles.sin()], -1), persistent=False)
 
     @torch.no_grad()
-    def reset(self, generator: torch.Generator) -> None:
-        """Starts afresh, in place. Layers that write to the residual stream or the logits start small."""
-        for name, module in self.named_modules():
-            if isinstance(module, nn.Embedding):
-                module.weight.normal_(generator=generator)
-            elif isinstance(module, nn.Linear):
-                gain = 0.1 if name.endswith(("out", "down", "head")) else 1.0
-                module.weight.normal_(std=gain * module.in_features**-0.5, generator=generator)
-        reset_activations(self, generator.initial_seed())
+    def reset(self, seed: int) -> None:
+        """Starts afresh, in place. Layers that write to the residual stream or the logits start small.
+
+        Hidden units are drawn one after another, on the CPU, so a narrower block gets the first of them. A
+        gate gets the weights of the `up` layer whose place before the activation it takes.
+        """
+        layers = {
+            name: each for name, each in self.named_modules() if isinstance(each, nn.Embedding | nn.Linear)
+        }
+        for name, layer in layers.items():
+            block, _, kind = name.rpartition(".")
+            if f"{block}.gate" in layers:
+                name = {"gate": f"{block}.up", "up": f"{block}.gate"}.get(kind, name)
+            gain = 0.1 if kind in ("out", "down", "head") else 1.0
+            std = gain * layer.in_features**-0.5 if isinstance(layer, nn.Linear) else 1.0
+            units = layer.weight.T if kind == "down" else layer.weight
+            units.copy_(std * torch.randn(units.shape, generator=stream(seed, name), device="cpu"))
+        reset_activations(self, seed)
 
     def forward(self, text: Tensor) -> Tensor:
         x, length = self.embedding(text), text.shape[1]

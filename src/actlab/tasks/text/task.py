@@ -18,7 +18,7 @@ from actlab.tasks.text.trainer import Data, TextTrainer
 
 
 class TextTask(BuiltinTask):
-    name, revision = "text", 1
+    name, revision = "text", 2
     presets, data_sets, trainer = PRESETS, DATASETS, TextTrainer
     tuned = MappingProxyType({"lr": (1 / 3, 3), "adam_lr": (1 / 3, 3)})
     metric, lower_is_better, margin = "bits per byte", True, 0.005

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from actlab.models.sparsity import sparsity
 from actlab.tasks.engine import Step
+from actlab.tasks.seeds import stream
 from actlab.tasks.text.engine import TextEngine, schedule
 from actlab.tasks.text.recipe import Recipe
 from actlab.tasks.trainer import Diverged, Trainer
@@ -46,9 +47,8 @@ class TextTrainer(Trainer[TextEngine, Recipe, Data]):
 
     def start(self) -> Iterator[Step]:
         device, recipe = self.engine.device, self.recipe
-        self.engine.network.reset(torch.Generator(device).manual_seed(self.trial.seed))
-        # A stream of its own, so that arms with different shapes still see the same text.
-        generator = torch.Generator(device).manual_seed(self.trial.seed ^ 0x9E3779B9)
+        self.engine.network.reset(self.trial.seed)
+        generator = stream(self.trial.seed, "batches", device)
         windows = self.data.train.unfold(0, recipe.context + 1, 1)
         for rates in schedule(recipe, self.steps()).to(device):
             text = windows[

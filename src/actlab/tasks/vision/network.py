@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from actlab.activations import Activation, reset_activations, resolve
+from actlab.tasks.seeds import stream
 from actlab.tasks.vision.recipe import Recipe
 
 Convolve = Callable[[Tensor, Tensor, bool], Tensor]
@@ -26,9 +27,15 @@ def convolve(x: Tensor, weight: Tensor, pool: bool) -> Tensor:
 
 
 def _default_init(weight: Tensor, generator: torch.Generator, fan_in: int | None = None) -> None:
-    """PyTorch's default for convolutions and linear layers, leaving the global random state alone."""
+    """PyTorch's default for convolutions and linear layers, leaving the global random state alone.
+
+    Rows are drawn in blocks, so that a layer that is halved for a concat activation gets the first of them.
+    """
     bound = (fan_in or weight[0].numel()) ** -0.5
-    weight.uniform_(-bound, bound, generator=generator)
+    for rows in weight.split(64):
+        rows.copy_(
+            weight.new_empty(64, *rows.shape[1:]).uniform_(-bound, bound, generator=generator)[: len(rows)]
+        )
 
 
 class Conv(nn.Module):
@@ -214,14 +221,14 @@ class Network(nn.Module):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     @torch.no_grad()
-    def reset(self, generator: torch.Generator, sample: Tensor, mean: Tensor, std: Tensor) -> None:
+    def reset(self, seed: int, sample: Tensor, mean: Tensor, std: Tensor) -> None:
         """Starts afresh, in place, with the whitening layer fitted to the pixels in `sample`."""
-        for module in self.modules():
+        for name, module in self.named_modules():
             if isinstance(module, Conv | Shortcut | Whitening | Head):
-                module.reset(generator)
+                module.reset(stream(seed, name, self.mean.device))
             elif callable(reset := getattr(module, "reset_parameters", None)):
                 reset()
-        reset_activations(self, generator.initial_seed())
+        reset_activations(self, seed)
         self.mean.copy_(mean)
         self.std.copy_(std)
         self.whiten.fit(self.normalise(sample))

@@ -7,29 +7,31 @@ import torch
 from torch import Tensor
 
 from actlab.errors import UsageError
+from actlab.tasks.seeds import stream
 from actlab.tasks.vision.recipe import WHOLE_PASSES, Recipe
 
 HARD, EASY = 0.25, 0.7
 """The shares of the ranking, hardest first, where images begin to be left out, and are left out most."""
 
 
-def batches(losses: Tensor, recipe: Recipe, generator: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
+def batches(losses: Tensor, recipe: Recipe, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
     """Endless (indices, moves). Each image is mirrored at random once, then turned over at each use.
 
     `losses` has an entry for each image. For `focus`, the caller keeps each one's latest loss there.
     """
-    images, device = len(losses), generator.device
+    images, device = len(losses), losses.device
+    generator, shifting = stream(seed, "order", device), stream(seed, "shifts", device)
     if recipe.batch > images:
         raise UsageError(
             f"batch={recipe.batch} is more than the {images:,} images left to train on. Lower it."
         )
     mirrored = torch.randint(2, (images, 1), generator=generator, device=device)
     whole = torch.arange(images, device=device)
-    later = _focused(losses, recipe, generator) if recipe.focus else repeat(whole)
+    later = _focused(losses, recipe, stream(seed, "focus", device)) if recipe.focus else repeat(whole)
     for chosen in chain(repeat(whole, WHOLE_PASSES), later):
         order = chosen[torch.randperm(len(chosen), generator=generator, device=device)]
         shifts = torch.randint(
-            -recipe.shift, recipe.shift + 1, (len(order), 2), generator=generator, device=device
+            -recipe.shift, recipe.shift + 1, (len(order), 2), generator=shifting, device=device
         )
         moves = torch.cat([shifts, mirrored[order] * recipe.flip], dim=1)
         mirrored[order] ^= 1

@@ -30,7 +30,7 @@ def precision(device: str) -> torch.dtype:
 
 
 class VisionTask(BuiltinTask):
-    name, revision = "vision", 1
+    name, revision = "vision", 2
     presets, data_sets, trainer = PRESETS, DATASETS, VisionTrainer
     # Squares make larger features, which want smaller rates, so the ranges lean downwards.
     tuned = MappingProxyType({"lr": (1 / 2, 2), "head_lr": (1 / 16, 2), "bias_lr": (1 / 4, 2)})

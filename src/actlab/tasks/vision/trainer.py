@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from actlab.tasks.engine import Step
+from actlab.tasks.seeds import stream
 from actlab.tasks.trainer import Diverged, Trainer
 from actlab.tasks.vision.augment import sides, views
 from actlab.tasks.vision.engine import Stage, VisionEngine
@@ -67,16 +68,16 @@ class VisionTrainer(Trainer[VisionEngine, Recipe, Data]):
 
     def start(self) -> Iterator[Step]:
         network, data, recipe, device = self.engine.network, self.data, self.recipe, self.engine.device
-        generator = torch.Generator(device).manual_seed(self.trial.seed)
+        seed = self.trial.seed
         sample = data.pixels[: max(1, WHITENING_PIXELS // data.pixels.shape[1] ** 2)]
         if data.statistics:
             mean, std = torch.tensor(data.statistics)
         else:
             std, mean = torch.std_mean(sample.flatten(0, 2).T.contiguous() / 255, dim=1)
-        network.reset(generator, sample, mean, std.clamp(min=1 / 255))
+        network.reset(seed, sample, mean, std.clamp(min=1 / 255))
         rates = schedule(recipe, self._ends(), self._steps_in(recipe.whiten_epochs)).to(device)
         self._losses = torch.zeros(len(data.labels), device=device)
-        drawn = batches(self._losses, recipe, generator)
+        drawn, generator = batches(self._losses, recipe, seed), stream(seed, "jitter", device)
         for stage, row in zip(self.stage_of_each_step(), rates, strict=True):
             self._indices, moves = next(drawn)
             inputs = [data.pixels.index_select(0, self._indices), moves]
