@@ -218,6 +218,15 @@ def test_methods_that_the_training_loop_calls_are_swapped_but_not_their_loss():
     torch.testing.assert_close(model.training_step((x, -1), 0), F.relu(-model.c(square(model.a(x)))).mean())
 
 
+def test_an_exported_model_has_the_swap_and_one_scripted_from_source_is_refused():
+    model, x = Derived(), torch.randn(3, 4)
+    actlab.swap(model, "relu2")
+    torch.testing.assert_close(torch.export.export(model, (x,)).module()(x), ByHand("relu2")(x))
+    if hasattr(torch.jit, "script"):  # PyTorch 2.16 has none.
+        with pytest.raises(actlab.UsageError, match=r"torch\.export"):
+            torch.jit.script(model)
+
+
 def test_a_call_takes_a_concat_activation():
     model, x = written("return self.c(F.relu(self.a(x)))"), torch.randn(3, 4)
     half = model.a(x)[:, :3]

@@ -59,7 +59,7 @@ def _edited(code: CodeType, edits: list[Expression], this: str) -> CodeType:
     load_self = "LOAD_DEREF" if this in code.co_cellvars + code.co_freevars else "LOAD_FAST"
 
     def edit(instructions: list[Any], _: object) -> None:
-        changes = {}
+        changes: dict[int, list[Any]] = {}
         for each in (each for each in edits if each.code is code):
             changes |= {at: [make("NOP")] for at in (*each.span, *each.square)}
             new = [make(load_self, argval=this), make("LOAD_ATTR", argval=each.attribute)]
@@ -115,10 +115,16 @@ def _subclass(kind: type, attributes: tuple[str, ...]) -> type:
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return blank_module, (kind, attributes), self.__getstate__()
 
+    def refuse_script(self: nn.Module) -> None:
+        raise UsageError(
+            f"torch.jit.script reads the source of {kind.__name__}, which does not have its swapped calls. "
+            "Use torch.export or torch.compile."
+        )
+
     # An edited copy of a base class goes just before it in the order that `super()` follows.
     parents = [new for base in kind.__mro__[1:] if (new := derive(base, (base,), {})) is not base]
     members = {"__init__": construct, "__reduce_ex__": reduce, "_redirected_calls": (kind, attributes)}
-    return derive(kind, (kind, *parents), members)
+    return derive(kind, (kind, *parents), members | {"__prepare_scriptable__": refuse_script})
 
 
 def blank_module(kind: type, attributes: tuple[str, ...]) -> nn.Module:

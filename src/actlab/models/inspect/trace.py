@@ -211,7 +211,8 @@ class _Tracer:
             return self.add(layer_node(module, self.sources((args, kwargs)), args, kwargs))
         start, before = len(self.nodes), [(each, each._node) for each in _symbols((args, kwargs))]
         while True:
-            self.stack.append((module, asked := Counter()))
+            asked: Counter[tuple[CodeType, int]] = Counter()
+            self.stack.append((module, asked))
             try:
                 result = method(*args, **kwargs)
             except Exception as error:

@@ -160,7 +160,7 @@ def stacked(graph: Graph, squares: set[ActivationSite]) -> list[tuple[Activation
         is_sum = node.op == "add" and len(_data(node)) > 1
         return not (is_sum or node.op == "unknown" or (node.site and node.site.role == HIDDEN))
 
-    pairs = {}
+    pairs: dict[tuple[ActivationSite, ActivationSite], None] = {}
     for call in (node for node in graph.nodes if node.site in squares):
         for layer in nearest(call, keeps_units):
             for first in nearest(layer, inside_branch) if inside_branch(layer) else [layer]:

@@ -30,8 +30,9 @@ def arguments(model: nn.Module, batch: Any) -> Any:
 def padding_mask(inputs: dict[str, Any], decoder: bool) -> Tensor | None:
     """True at the real tokens, shaped (batch, tokens). None if there is no padding."""
     mask = inputs.get("decoder_attention_mask" if decoder else "attention_mask")
-    is_padded = isinstance(mask, Tensor) and mask.dim() == 2 and mask.any() and mask.min() == 0
-    return mask > 0 if is_padded else None  # type: ignore[operator]
+    if isinstance(mask, Tensor) and mask.dim() == 2 and mask.any() and mask.min() == 0:
+        return mask > 0
+    return None
 
 
 def without_padding(inputs: Any, has_encoder: bool) -> list[Any]:

@@ -95,7 +95,7 @@ class Diagnoser:
             return self._at("overflow", row, column, "the model was given inf or NaN", "data")
         if row and len(backward := np.flatnonzero(np.isinf(self.table[GRADIENT, row - 1]))):
             evidence = "its gradient was inf or NaN, and that reached the weights"
-            return self._at("overflow", row - 1, max(backward[-1], 1), evidence, "skip")
+            return self._at("overflow", row - 1, max(int(backward[-1]), 1), evidence, "skip")
         remedies, evidence = self._too_large(row, column), "its values are inf or NaN"
         if row and self.window > WINDOW:
             remedies = ["every", *remedies]
@@ -131,11 +131,11 @@ class Diagnoser:
         # A gradient that vanishes starves all before it. One into a scaled-down residual branch does not.
         starved = np.logical_and.accumulate(gradients < VANISHED * top, axis=1) & (gradients != MISSING)
         start = _lasting(starved[:, 1:].any(axis=1))
-        if start is None or not self._has_lasted(rows[start]):
+        if start is None or not self._has_lasted(int(rows[start])):
             return None
         column = int(np.flatnonzero(starved[start])[-1])
         evidence = f"its gradient is {gradients[start, column] / top[start, 0]:.0e} of the largest after it"
-        return self._at("vanishing gradient", rows[start], column, evidence, "norms")
+        return self._at("vanishing gradient", int(rows[start]), column, evidence, "norms")
 
     def _explosion(self, end: Diagnosis | None) -> Diagnosis | None:
         given = self.scale[np.isfinite(self.scale[:, 0]), 0]
