@@ -28,8 +28,8 @@ def shares(task, arm, seed):
     for module in engine.network.modules():
         if isinstance(module, ActivationModule):
             module.register_forward_hook(read)
-    pixels, moves, *_ = next(task.trainer(engine, recipe, task.on_device(trial), trial).start())
-    engine.logits(pixels, moves)
+    step = next(task.trainer(engine, recipe, task.on_device(trial), trial).start())
+    engine.logits(*step.batch[:-1])  # The last is the labels.
     return found
 
 
