@@ -29,7 +29,7 @@ words = ["".join(random.choices("etaoinshrdlu", k=4)) for _ in range(500)]
 open("book.txt", "w").write(" ".join(random.choices(words, k=n // 5)))
 """
 FUNCTION = """
-open("mine.py", "w").write("def train(make_activation, seed):\\n    return 75 + seed * 0.37 % 1")
+open("mine.py", "w").write("def train(make_activation, seed):\\n    return len(make_activation.name) + seed * 0.37 % 1")
 """
 RUNS = f"""{FUNCTION}
 import actlab
@@ -70,7 +70,7 @@ CALLS = [  # name, usual size, unit, set-up, what is timed
     ("watch", 50, "steps", MLP.format(depth=3), WATCH),
     ("sparsity", 8, "batches", MLP.format(depth=3), "actlab.sparsity(model, [x] * n)"),
     ("judge", 10, "arms", "scores = {str(arm): torch.randn(10).tolist() for arm in range(n)}", "str(actlab.judge(scores))"),
-    ("compare(train=)", 50, "seeds", "def train(make_activation, seed): return seed * 0.37 % 1", "actlab.compare(['gelu', 'relu2'], train=train, seeds=n)"),
+    ("compare(train=)", 50, "seeds", "def train(make, seed): return len(make.name) + seed * 0.37 % 1", "actlab.compare(['gelu', 'relu2'], train=train, seeds=n)"),
     ("load, predict", 500, "images", SAVED, "actlab.load('net').predict(images)"),
 ]  # fmt: skip
 TIMER = """

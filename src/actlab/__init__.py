@@ -15,14 +15,21 @@ if TYPE_CHECKING:
     from actlab.activations import get as get
     from actlab.activations.formulas import *  # noqa: F403
     from actlab.errors import UsageError as UsageError
-    from actlab.lab.comparison import compare as compare
-    from actlab.lab.published import reproduce as reproduce
+    from actlab.lab.api import catalogue as catalogue
+    from actlab.lab.api import compare as compare
+    from actlab.lab.api import report as report
+    from actlab.lab.api import reproduce as reproduce
+    from actlab.lab.api import train as train
     from actlab.models.sparsity import sparsity as sparsity
     from actlab.models.swap import SwapWarning as SwapWarning
     from actlab.models.swap import swap as swap
     from actlab.models.watch import watch as watch
     from actlab.results import Result as Result
     from actlab.results import judge as judge
+    from actlab.tasks.base import Outcome as Outcome
+    from actlab.tasks.base import Task as Task
+    from actlab.tasks.base import Trial as Trial
+    from actlab.tasks.registry import register_task as register_task
     from actlab.tasks.saved import load as load
 
 # Exports load on first use, so that `import actlab` and `actlab --help` do not wait for torch.
@@ -35,8 +42,9 @@ _EXPORTS = {
     "watch": "models.watch",
     "sparsity": "models.sparsity",
     "SwapWarning": "models.swap",
-    "compare": "lab.comparison",
-    "reproduce": "lab.published",
+    **dict.fromkeys(("compare", "reproduce", "train", "report", "catalogue"), "lab.api"),
+    **dict.fromkeys(("Task", "Trial", "Outcome"), "tasks.base"),
+    "register_task": "tasks.registry",
     "load": "tasks.saved",
     "judge": "results",
     "Result": "results",
@@ -47,6 +55,8 @@ def __getattr__(name: str) -> "Callable[..., Tensor]":
     """Annotated for the built-in activation functions: type checkers know every other name from above."""
     if name in _EXPORTS:
         value = getattr(import_module(f"actlab.{_EXPORTS[name]}"), name)
+    elif name == "list":  # The command's name. It is not in __all__, where it would hide the built-in.
+        return __getattr__("catalogue")
     elif name == "__all__":
         value = _exported()
     elif name.isidentifier() and not name.startswith("_") and find_spec(f"actlab.{name}"):

@@ -9,6 +9,10 @@ class UsageError(ValueError):
     """Bad input. The message names the cause and the fix; the command line prints it and exits 2."""
 
 
+class FatalRunError(UsageError):
+    """Raised by a run for a mistake that every other run would repeat. It stops the comparison."""
+
+
 def unknown(kind: str, name: str, choices: Iterable[str], like: str = "") -> UsageError:
     """The error for a name that is not among `choices`, with the choice nearest to it, or to `like`."""
     valid = list(choices)

@@ -1,4 +1,6 @@
 import csv
+import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,8 +9,8 @@ import pytest
 import torch
 
 import actlab
-from actlab.lab.choice import TaskChoice
 from actlab.tasks.base import Outcome
+from actlab.tasks.registry import TASKS
 from actlab.tasks.vision import task as vision
 
 SEVEN = [
@@ -22,19 +24,14 @@ SEVEN = [
 ]
 
 
-class FakeVision:
-    metric, lower_is_better, margin = "accuracy", False, 0.1
+class FakeVision(actlab.Task):
+    metric, lower_is_better, margin, tracked = "accuracy", False, 0.1, False
 
-    def __init__(self, choice, trials):
-        self.choice, self.trials = choice, trials
+    def __init__(self, data="cifar10", preset="small", image_size=32, flip=True):
+        self.given = {"data": data, "preset": preset, "image_size": image_size}
 
     def setup(self):
-        sizes = {"train_images": 50_000, "test_images": 10_000, "image_size": self.choice.image_size or 32}
-        return {
-            "task": "vision",
-            "data": self.choice.data or "cifar10",
-            "preset": self.choice.preset or "small",
-        } | sizes
+        return {"train_images": 50_000, "test_images": 10_000} | self.given
 
     def configure(self, activation, options):
         return {"formula": activation.name, **options}
@@ -51,7 +48,8 @@ class FakeVision:
 @pytest.fixture
 def trials(monkeypatch):
     trials = []
-    monkeypatch.setattr(TaskChoice, "build", lambda choice, device: FakeVision(choice, trials))
+    monkeypatch.setattr(FakeVision, "trials", trials, raising=False)
+    monkeypatch.setitem(TASKS, "vision", FakeVision)
     return trials
 
 
@@ -169,15 +167,43 @@ def test_train_saves_weights_that_load_and_are_not_overwritten_silently(cli):
     assert Path("net/weights.pt").read_bytes() != first
 
 
+def test_weights_and_report_come_from_the_same_run_after_an_overwrite_that_diverges(cli):
+    def folder():
+        return {file.name: file.read_bytes() for file in Path("net").iterdir()}
+
+    settings = {"data": "digits", "device": "cpu", "out": "net", "overwrite": True}
+    actlab.train("gelu:epochs=0.2", seed=1, **settings)
+    kept = actlab.train("gelu:epochs=0.2", **settings)
+    before = folder()
+    assert actlab.train("relu2:head_lr=1000", **settings).arms[0].diverged == 1
+    assert folder() == before
+    assert [run.score for run in actlab.report("net").records] == [kept.records[0].score]
+    [elsewhere] = Path("runs").iterdir()
+    assert actlab.report(elsewhere).arms[0].diverged == 1
+
+
+@pytest.mark.parametrize("command", ["compare", "reproduce", "train", "report"])
+def test_a_command_and_its_python_call_have_the_same_options(cli, command):
+    flags = set(re.findall(r"^  --([\w-]+)", cli(f"{command} --help").out, re.MULTILINE)) - {"json", "csv"}
+    parameters = inspect.signature(getattr(actlab, command)).parameters.values()
+    assert flags == {p.name.replace("_", "-") for p in parameters if p.kind == p.KEYWORD_ONLY}
+
+
+def test_a_misspelt_keyword_is_named():
+    with pytest.raises(actlab.UsageError, match="Did you mean 'seeds'"):
+        actlab.compare(["gelu"], seed=3)
+
+
 def test_list_names_what_commands_accept(cli):
     listed = cli("list --json").json
     assert {"relu2", "tiny", "digits"} <= {name for section in listed.values() for name in section}
     assert all(name in cli("list").out for name in listed["presets"])
+    assert actlab.list() == listed
 
 
 @pytest.mark.parametrize(("line", "absent"), [("--help", "numpy"), ("report out", "torch")])
 def test_light_commands_stay_light(line, absent):
-    actlab.compare(["gelu", "relu2"], train=lambda make, seed: seed, seeds=2, out="out")
+    actlab.compare(["gelu", "relu2"], train=lambda make, seed: make()(torch.randn(())), seeds=2, out="out")
     command = [sys.executable, "-X", "importtime", "-m", "actlab", *line.split()]
     ran = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {row.rpartition("|")[2].strip() for row in ran.stderr.splitlines()}

@@ -11,9 +11,13 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import torch
 
 import actlab
-from actlab.lab.cluster import _plan
+from actlab.lab.plan import TaskChoice
+from actlab.lab.settings import Settings
+from actlab.lab.workers import cluster as ray_cluster
+from actlab.tasks.devices import has_bf16
 
 TRAINER = """
     import os, time
@@ -66,6 +70,11 @@ def test_a_sweep_that_loses_a_node_ends_with_the_scores_of_an_unbroken_one(clust
     write("code/trainer.py", TRAINER)
     write("code/scoring.py", "def score(y): return y.mean()")
     line = "compare gelu relu2 --train code/trainer.py:train --seeds 4 --json"
+    text = start(f"compare gelu --task text --preset tiny --seeds 1 --json --ray {address}", env=environment)
+    out, err = text.communicate(timeout=180)
+    assert text.returncode == 0, err
+    assert json.loads(out)["setup"]["precision"] == ("bf16" if has_bf16("cpu") else "fp32")
+
     sweep = start(f"{line} --ray {address} --out broken", env=environment)
     until(lambda: len(list(Path().glob("*.busy"))) == 2 or sweep.poll() is not None)
     kill_second()
@@ -87,7 +96,7 @@ def test_a_wrong_address_is_refused_at_once(monkeypatch):
         actlab.compare(["gelu"], ray="local")
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))  # and does not listen
-        with pytest.raises(actlab.UsageError, match="No Ray cluster answers"):
+        with pytest.raises(actlab.UsageError, match=r"No Ray cluster answers.*token"):
             actlab.compare(["gelu"], ray=f"127.0.0.1:{ours.getsockname()[1]}")
     assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
 
@@ -101,5 +110,19 @@ def test_a_wrong_address_is_refused_at_once(monkeypatch):
     ],
 )
 def test_a_cluster_gets_a_worker_for_each_gpu_or_else_for_each_node(device, count, kind, shares):
-    planned, workers = _plan([{"CPU": 4.0}, {"CPU": 16.0, "GPU": 2.0}, {}], device, count)
-    assert (planned, [(worker.cores, worker.gpus) for worker in workers]) == (kind, shares)
+    team = ray_cluster._team({"a": {"CPU": 4.0}, "b": {"CPU": 16.0, "GPU": 2.0}, "c": {}}, device, count)
+    assert (team.device, [(worker.cores, worker.gpus) for worker in team.workers]) == (kind, shares)
+
+
+@pytest.mark.parametrize(("answer", "precision"), [(True, "bf16"), (False, "fp32")])
+def test_the_workers_decide_the_precision_where_the_head_has_no_gpu(monkeypatch, answer, precision):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: pytest.fail("the head was asked"))
+    choice = TaskChoice(Settings(task="text", preset="tiny"), [])
+    with choice.load([], "cuda", lambda: answer) as plan:
+        assert plan.setup["precision"] == precision
+
+
+def test_without_ray_the_error_says_how_to_get_it(monkeypatch):
+    monkeypatch.setattr(ray_cluster, "find_spec", lambda name: None)
+    with pytest.raises(actlab.UsageError, match=r"needs Ray 2\.61.*pip install"):
+        actlab.compare(["gelu"], ray="auto")

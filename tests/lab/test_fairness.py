@@ -1,19 +1,18 @@
 """Tuning and equal time."""
 
 import math
-from pathlib import Path
-from types import SimpleNamespace
+import time
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import actlab
-from actlab.lab import function
 from actlab.lab.arms import parse_arms
-from actlab.lab.current import report
 from actlab.lab.equal_time import corrected
 from actlab.lab.tuning import arm_space, draws
+from actlab.tasks.registry import TASKS
 from actlab.tasks.vision.task import VisionTask
 
 ARMS = ["gelu", "relu2"]
@@ -48,7 +47,7 @@ def test_a_larger_search_reuses_a_smaller_one_and_the_report_never_mixes_them(tr
         train.calls = []
         result = actlab.compare(ARMS, train=train, seeds=1, tune=count, space=SPACE, out="out")
         assert sum(call[1] == "validation" for call in train.calls) == new
-        stored = report(Path("out")).result
+        stored = actlab.report("out")
         assert {record.key for record in stored.records} == {record.key for record in result.records}
         assert stored.search == dict.fromkeys(ARMS, count)
 
@@ -61,72 +60,94 @@ def test_draws_stay_in_range_and_extend(low, width, count):
     assert all(low <= point["a"] <= low + width and point["b"] in range(8, 65) for point in points)
 
 
-@pytest.fixture
-def clocked(monkeypatch):
-    """A function whose time is on a clock of our own: a second of set-up, then training."""
-    clock = SimpleNamespace(now=0.0, load=1.0, calls=[], stop_at=None)
-    monkeypatch.setattr(function, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+class Machine(actlab.Task):
+    """Takes a second to set up, then trains. The tests change its load, and no record shows that."""
 
-    def train(make_activation, seed, trial):
-        state = train.clock
-        if len(state.calls) == state.stop_at:
+    tracked, load, stop_at, calls = False, 1.0, None, None
+
+    def __init__(self, data="photos"):
+        self.data = data
+
+    def setup(self):
+        return {"data": self.data}
+
+    def run(self, activation, options, trial):
+        if len(self.calls) == self.stop_at:
             raise KeyboardInterrupt
-        state.calls.append((make_activation.name, seed, trial.budget))
-        state.now += state.load * (
-            1 + trial.budget * {"gelu": 4, "relu2": 2, "silu": 8, "relu": 4}[make_activation.name]
-        )
-        return math.nan if make_activation.name == "relu" else trial.budget + seed / 100
-
-    train.clock = clock
-    return train
+        self.calls.append((activation.name, trial.budget))
+        budget = 1 if options.get("deaf") else trial.budget
+        seconds = self.load * (1 + budget * {"relu2": 2, "silu": 8}.get(activation.name, 4))
+        return actlab.Outcome(None if activation.name == "relu" else budget + trial.seed / 100, seconds)
 
 
-def test_every_arm_gets_the_baselines_time_though_set_up_does_not_scale(clocked):
-    result = actlab.compare(
-        ["gelu", "relu2", "silu", "relu"], train=clocked, seeds=3, equal_time=True
-    ).to_dict()
-    timed = {
-        arm["name"]: (arm["budget"], arm["seconds"], arm["runs"]) for arm in result["equal_time"]["arms"]
-    }
-    assert timed == {"gelu": (1, 5, 3), "relu2": pytest.approx((2, 5, 3)), "silu": pytest.approx((0.5, 5, 3))}
+@pytest.fixture
+def timed(monkeypatch):
+    """Compares arms at equal time on the Machine."""
+    monkeypatch.setitem(TASKS, "machine", Machine)
+
+    def timed(arms, load=1.0, stop_at=None, **options):
+        for name, value in {"load": load, "stop_at": stop_at, "calls": []}.items():
+            monkeypatch.setattr(Machine, name, value)
+        return actlab.compare(arms, **{"task": "machine", "equal_time": True, "out": "out"} | options)
+
+    return timed
+
+
+def test_every_arm_gets_the_baselines_time_though_set_up_does_not_scale(timed):
+    result = timed(["gelu", "relu2", "silu", "relu"], seeds=5).to_dict()
+    rows = {arm["name"]: (arm["seconds"], arm["runs"]) for arm in result["equal_time"]["arms"]}
+    assert rows == dict.fromkeys(["gelu", "relu2", "silu"], pytest.approx((5, 5), rel=0.1))
     assert [each["verdict"] for each in result["equal_time"]["comparisons"]] == ["better", "worse"]
     assert result["notes"] == []
 
 
-@pytest.mark.parametrize("stop_at", [3, None])
-def test_equal_time_resumes_at_the_same_length_when_the_machine_has_slowed(clocked, stop_at):
-    clocked.clock.stop_at = stop_at
-    try:
-        actlab.compare(ARMS, train=clocked, seeds=1, equal_time=True, out="out")
-    except KeyboardInterrupt:
-        assert stop_at == 3
-    clocked.clock.stop_at, clocked.clock.load = None, 3.0
-    if stop_at == 3:
-        actlab.compare(ARMS, train=clocked, seeds=1, equal_time=True, out="out")
-    result = actlab.compare(ARMS, train=clocked, seeds=4, equal_time=True, out="out")
-    assert len(clocked.clock.calls) == 3 * 4 + 1
-    assert [record.budget for record in result.records if record.phase == "equal_time"] == [2] * 4
-    assert report(Path("out")).result.to_dict() == result.to_dict()
+@pytest.mark.parametrize("load", [0.5, 0.8, 3])
+def test_an_identical_arm_gets_the_same_length_after_the_machine_changed_speed(timed, load):
+    timed(["gelu"], seeds=6, equal_time=False)
+    result = timed(["gelu", "gelu:same"], load, seeds=6)
+    assert result.equal_time_arms[1].budget == pytest.approx(1, abs=0.05)
+    assert actlab.report("out").equal_time_comparisons == result.equal_time_comparisons
 
 
-def test_runs_timed_against_one_baseline_are_not_shown_against_another(clocked):
-    actlab.compare([*ARMS, "silu"], train=clocked, seeds=1, equal_time=True, out="out")
-    result = report(Path("out"), baseline="silu").result
+def test_equal_time_resumes_at_the_same_length_on_a_slower_machine_and_renamed_data(timed):
+    with pytest.raises(KeyboardInterrupt):
+        timed(ARMS, seeds=5, stop_at=24)
+    assert Machine.calls[-1] == ("relu2", 2)
+    result = timed(ARMS, 3.0, seeds=7, data="pictures")
+    assert [budget for name, budget in Machine.calls if budget != 1] == [2] * 3
+    assert result.equal_time_comparisons[0].verdict == "better"
+    assert actlab.report("out").equal_time_comparisons == result.equal_time_comparisons
+    timed(ARMS, 9.0, seeds=7)
+    assert Machine.calls == []
+
+
+def test_runs_timed_against_one_baseline_are_not_shown_against_another(timed):
+    timed([*ARMS, "silu"], seeds=1)
+    result = actlab.report("out", baseline="silu")
     assert result.equal_time_arms == []
-    assert result.study.notes == ("Left out: 2 runs timed against another baseline.",)
+    assert "timed against another baseline" in result.study.notes[0]
 
 
-def test_an_arm_that_misses_the_time_is_pointed_out(clocked):
-    def deaf(make_activation, seed, trial):
-        return clocked(make_activation, seed, SimpleNamespace(budget=1))
-
-    [note] = actlab.compare(ARMS, train=deaf, seeds=1, equal_time=True).study.notes
-    assert "relu2 took 0.60 times as long as gelu" in note
+def test_an_arm_that_misses_the_time_gets_no_verdict(timed):
+    for result in (timed(["gelu", "silu:deaf"], seeds=6), actlab.report("out")):
+        [found] = result.equal_time_comparisons
+        assert (found.verdict, found.reason) == ("inconclusive", "took 1.80x the time")
 
 
-@given(st.floats(0.01, 100))
-def test_one_wild_timing_cannot_send_the_length_far(seconds):
-    assert 1.25 <= corrected(budget=1.25, seconds=seconds, usual=8, target=10) <= 2
+def test_a_function_that_never_reads_the_budget_is_stopped():
+    def train(make_activation, seed, trial, seconds=0.001):
+        time.sleep(seconds)
+        return make_activation()(torch.randn(()))
+
+    with pytest.raises(actlab.UsageError, match=r"never read trial\.budget"):
+        actlab.compare(["gelu", "gelu:seconds=0.05"], train=train, seeds=2, equal_time=True)
+
+
+@given(st.floats(0.01, 100), st.floats(0.01, 100))
+def test_a_correction_goes_the_right_way_and_one_wild_timing_cannot_send_it_far(ratio, usual):
+    length = corrected(2.0, ratio, usual)
+    assert (length - 2) * (1 - ratio) >= 0
+    assert length <= max(2, 8.1 / ratio)
 
 
 def test_a_function_that_ignores_the_split_is_stopped_before_it_tunes_on_the_test():
@@ -151,18 +172,6 @@ def test_a_tuning_run_may_diverge_before_it_reads_the_split():
         ("finished", (0, 0.1)),
         ("finished", (0, 0.1)),
     ]
-
-
-def test_equal_time_keeps_its_runs_when_the_data_is_renamed(clocked, monkeypatch):
-    setup = function.FunctionTask.setup
-    for name, load in [("photos", 1.0), ("pictures", 3.0)]:
-        monkeypatch.setattr(
-            function.FunctionTask, "setup", lambda task, name=name: setup(task) | {"data": name}
-        )
-        clocked.clock.load, clocked.clock.calls = load, []
-        # More seeds on a busier machine move the medians that a length would be worked out from.
-        actlab.compare(ARMS, train=clocked, seeds=round(load), equal_time=True, out="out")
-    assert [budget for _, _, budget in clocked.clock.calls if budget != 1] == [2, 2]
 
 
 def test_a_built_in_option_that_takes_fractions_is_drawn_as_fractions():

@@ -1,8 +1,9 @@
 """The user's own training function."""
 
+import argparse
 import json
 import random
-from functools import partial
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,6 @@ import pytest
 import torch
 
 import actlab
-from actlab.lab.function import FunctionTask, load_function
 
 
 def test_it_gets_the_activation_the_seed_and_the_options():
@@ -68,10 +68,11 @@ def test_an_error_is_no_divergence_and_is_tried_again(capsys):
 
 
 @pytest.mark.parametrize("value", [None, "0.5", {"accuracy": 1}, torch.ones(2)])
-def test_a_score_that_is_not_one_number_is_an_error(value):
-    [record] = actlab.compare(["gelu"], train=lambda make, seed: value, seeds=1).records
-    assert record.status == "error"
-    assert "must return one number" in record.reason
+def test_a_score_that_is_not_one_number_stops_the_comparison_after_one_run(value):
+    calls = []
+    with pytest.raises(actlab.UsageError, match=r"must return one number|--metric"):
+        actlab.compare(["gelu"], train=lambda make, seed: calls.append(seed) or value)
+    assert calls == [0]
 
 
 def test_a_function_that_sets_no_seed_still_repeats():
@@ -93,6 +94,7 @@ def never(make_activation, seed, lr=0.1):
         ("relu2:seed=1", {}, "Unknown option"),
         ("relu2", {"train": lambda seed: 0}, "should start"),
         ("relu2", {"train": lambda make, seed, width: 0}, "width"),
+        ("relu2", {"train": lambda make, lr: 0}, "matched by name"),
         ("relu2", {"train": 0.5}, "must be a function"),
         ("relu2", {"tune": 2, "space": {"lr": (0.1, 1)}}, "named `trial`"),
         ("relu2", {"equal_time": True}, "named `trial`"),
@@ -104,7 +106,7 @@ def never(make_activation, seed, lr=0.1):
         ),
         ("relu2", {"tune": 2, "space": {"lr": (1, 0.1)}}, "low then high"),
         ("relu2", {"space": {"lr": (0.1, 1)}}, "without tuning"),
-        ("relu2", {"data": "digits"}, "built-in task"),
+        ("relu2", {"data": "digits"}, "no setting 'data'"),
         ("relu2", {"seeds": 0}, "at least one"),
         ("relu2", {"seeds": 2.5}, "whole numbers"),
         ("relu2", {"seeds": [1, 1]}, "must differ"),
@@ -119,76 +121,46 @@ def test_mistakes_come_before_any_training_and_leave_no_folder(arm, settings, me
     assert not Path("out").exists()
 
 
-SCRIPT = """
-    import argparse, torch
-    from torch import nn
-
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--lr", default=0.1)
-    args = parser.parse_args()
-    CONFIG = {"epochs": 3}
-    STATE = {"momentum": 0.9}
-    DATA = torch.arange(4)
-    SEEDS = 5
-
-    class Net(nn.Module):
-        def forward(self, x):
-            return x * 2
-
-    @torch.no_grad()
-    def evaluate(net):
-        return net(DATA).sum() + 7
-
-    def train(make_activation, seed, width=64):
-        import lab_neighbour
-        STATE.update(seed=seed)  # remember it
-        return evaluate(Net()) + CONFIG["epochs"] + args.lr
-"""
-
-
 @pytest.mark.parametrize(
-    ("old", "new", "same"),
+    "train",
     [
-        ("SEEDS = 5", "SEEDS = 10", True),
-        ("# remember it", "", True),
-        ("return evaluate", "return -evaluate", False),
-        ("width=64", "width=32", False),
-        ("x * 2", "x * 3", False),
-        ("+ 7", "+ 8", False),
-        ('"epochs": 3', '"epochs": 4', False),
-        ("0.9", "0.8", False),
-        ("default=0.1", "default=0.2", False),
-        ("arange(4)", "arange(5)", False),
-        ("DEPTH = 1", "DEPTH = 2", False),
+        lambda make_activation, lr=0.5: lr + 3,
+        lambda seed, make_activation, lr=0.5: lr + seed * make_activation.expansion,
+        lambda lr=0.5, *, make_activation, seed: lr + seed * make_activation.expansion,
+        lambda seed, act, /: 0.5 + seed * act.expansion,
+        lambda *arguments, **options: 0.5 + arguments[1],
     ],
 )
-def test_the_source_covers_what_the_function_uses_and_nothing_else(write, old, new, same):
-    def source(edit):
-        write("lab_neighbour.py", edit("DEPTH = 1"))
-        return FunctionTask(load_function(f"{write('script.py', edit(SCRIPT))}:train"), "cpu").source
-
-    assert (source(str) == source(lambda text: text.replace(old, new))) == same
+def test_parameters_are_matched_by_name(train):
+    assert actlab.compare(["gelu"], train=train, seeds=[3]).records[0].score == 3.5
 
 
-def test_old_code_is_not_stored_under_the_source_of_an_edit_that_was_not_reloaded(write):
-    old = load_function(f"{write('script.py', 'def train(make, seed): return 1')}:train")
-    new = load_function(f"{write('script.py', 'def train(make, seed): return 20')}:train")
-    assert FunctionTask(old, "cpu").source != FunctionTask(new, "cpu").source
+def test_argparse_sees_no_arguments_and_the_command_line_is_put_back(monkeypatch):
+    def train(make_activation):
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--lr", default=0.25)
+        return parser.parse_args().lr
+
+    monkeypatch.setattr(sys, "argv", ["actlab", "compare", "--lr", "9"])
+    assert actlab.compare(["gelu"], train=train, seeds=1).records[0].score == 0.25
+    assert sys.argv[-1] == "9"
 
 
-def test_the_source_covers_bound_values():
-    def made(scale):
-        return lambda make_activation, seed: scale.sum()
+def test_the_metric_picks_from_a_dict_and_its_name_gives_the_direction():
+    def train(make_activation, seed):
+        loss = make_activation()(torch.tensor(3.0)) + seed / 100
+        return {"val_loss": loss, "accuracy": 50 + loss}
 
-    functions = [
-        made(np.ones(2)),
-        made(np.ones(2)),
-        made(np.zeros(2)),
-        partial(never, lr=1),
-        partial(never, lr=2),
-    ]
-    sources = [FunctionTask(function, "cpu").source for function in functions]
-    assert (sources[0] == sources[1], len(set(sources))) == (True, 4)
+    def compare(**options):
+        result = actlab.compare(["relu2", "relu"], train=train, seeds=4, out="out", **options)
+        assert actlab.report("out").comparisons == result.comparisons
+        return round(result.arms[1].mean), result.comparisons[0].verdict
+
+    assert compare(metric="val_loss") == (3, "better")
+    assert compare(metric="accuracy") == (53, "worse")
+    assert compare(metric="accuracy", lower_is_better=True) == (53, "better")
+    with pytest.raises(actlab.UsageError, match="--metric: val_loss, accuracy"):
+        compare()
 
 
 def test_the_first_run_is_not_charged_for_pytorchs_own_imports(start, write):

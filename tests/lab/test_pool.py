@@ -1,9 +1,9 @@
 """Several workers on one machine."""
 
+import json
 import os
 import sys
 from concurrent.futures import Future
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,20 +11,27 @@ import pytest
 import torch
 
 import actlab
-from actlab.lab import local, progress
-from actlab.lab.jobs import Job
-from actlab.lab.pool import Pool
+from actlab.lab import progress
 from actlab.lab.progress import Progress
-from actlab.lab.sweep import blank
-from actlab.results import Study
+from actlab.lab.settings import Settings
+from actlab.lab.spec import RunSpec
+from actlab.lab.store import Store
+from actlab.lab.sweep import FixedRuns, Sweep
+from actlab.lab.workers import local, runner
+from actlab.lab.workers.pool import Pool
 
 
 def job(arm, seed=0):
-    return Job(replace(blank(arm, {}, {}, Study(), ""), seed=seed))
+    return RunSpec(arm, {}, {}, seed=seed)
 
 
-def finished(job):
-    return replace(job.blank, status="finished", score=1.0, seconds=1.0)
+def finished(spec):
+    return spec.record("finished", score=1.0, seconds=1.0)
+
+
+def sweep(workers):
+    shown = Progress()
+    return Sweep(Store(None), Pool(workers, None, shown), shown, by_arm=False)
 
 
 class Fake:
@@ -35,8 +42,8 @@ class Fake:
         return self.future(self.starts, None)
 
     def submit(self, job, progress):
-        self.arms.append(job.blank.arm)
-        return self.future(job.blank.arm != self.crashes_on, finished(job))
+        self.arms.append(job.arm)
+        return self.future(job.arm != self.crashes_on, runner.Reply(finished(job)))
 
     def future(self, fine, value):
         future = Future()
@@ -49,7 +56,36 @@ class Fake:
 
 def run(workers, arms, seeds):
     jobs = [job(arm, seed) for seed in range(seeds) for arm in arms]
-    return [record for _, record in Pool(workers, None, Progress()).run(jobs, lambda blank: None)]
+    return sweep(workers).run(FixedRuns(jobs))
+
+
+def test_a_rule_adds_runs_as_results_come_in_and_keeps_every_worker_busy():
+    class UntilTwenty:
+        def next_runs(self, done, pending, idle):
+            in_flight.append(len(pending))
+            asked = len(done) + len(pending)
+            return [job("a", seed) for seed in range(asked, min(asked + idle, 20))]
+
+    in_flight = []
+    assert sorted(run.seed for run in sweep([Fake() for _ in range(3)]).run(UntilTwenty())) == [*range(20)]
+    assert set(in_flight[1:-3]) == {2, 3}
+
+
+def test_a_worker_whose_gpu_has_failed_is_replaced(monkeypatch):
+    def train(make_activation, seed):
+        if seed == 0:
+            raise RuntimeError("CUDA error: device-side assert triggered")
+        return os.getpid()
+
+    def synchronize(device):
+        raise RuntimeError("CUDA error: device-side assert triggered")
+
+    has_failed = runner._has_failed
+    monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
+    monkeypatch.setattr(runner, "_has_failed", lambda device: has_failed("cuda"))
+    failed, later = actlab.compare(["gelu"], train=train, seeds=2, device="cpu").records
+    assert (failed.status, later.status) == ("error", "finished")
+    assert later.score != os.getpid()
 
 
 def test_an_arm_stays_on_its_worker():
@@ -121,18 +157,32 @@ def test_a_function_that_cannot_travel_is_named():
 
 
 @pytest.mark.parametrize(
-    ("visible", "cards"),
-    [(None, ["0", "1"]), ("3, 1", ["3", "1"]), ("GPU-8f2a,GPU-11c0", ["GPU-8f2a", "GPU-11c0"])],
+    ("hip", "visible", "cards"),
+    [
+        (None, {}, ["0", "1"]),
+        (None, {"CUDA": "3, 1"}, ["3", "1"]),
+        (None, {"CUDA": "GPU-8f2a,GPU-11c0"}, ["GPU-8f2a", "GPU-11c0"]),
+        ("7.0", {"CUDA": "4,5"}, ["4", "5"]),
+        ("7.0", {"CUDA": "4,5", "HIP": "2,3"}, ["2", "3"]),
+    ],
 )
-def test_each_gpu_gets_a_process_that_sees_it_alone(monkeypatch, visible, cards):
+def test_each_gpu_gets_a_process_that_sees_it_alone(monkeypatch, hip, visible, cards):
     monkeypatch.setattr(local, "local_devices", lambda name: ["cuda:0", "cuda:1"])
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    if visible:
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    workers = local.local_workers(None, None)
-    assert [(each.device, each.environment["CUDA_VISIBLE_DEVICES"]) for each in workers] == [
-        ("cuda:0", c) for c in cards
-    ]
+    monkeypatch.setattr(torch.version, "hip", hip)
+    for name in ("CUDA", "HIP"):
+        monkeypatch.setenv(f"{name}_VISIBLE_DEVICES", visible.get(name, ""))
+    names = ["CUDA_VISIBLE_DEVICES"] + ["HIP_VISIBLE_DEVICES"] * bool(hip)
+    workers = local.local_workers(Settings()).workers
+    assert [each.environment() for each in workers] == [dict.fromkeys(names, card) for card in cards]
+
+
+@pytest.mark.gpu
+def test_runs_go_on_after_a_device_side_assert(write, start):
+    code = "import torch\ndef train(make, seed): return torch.ones(2).cuda()[torch.tensor([seed]).cuda() - 3]"
+    write("bad.py", code)
+    out, _ = start("compare gelu --train bad.py:train --seeds 3 --device cuda:0 --json").communicate()
+    [arm] = json.loads(out)["arms"]
+    assert (arm["errors"], arm["scores"]) == (1, [1, 1])
 
 
 @pytest.mark.gpu

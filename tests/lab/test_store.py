@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 
 import actlab
-from actlab.lab.current import report
 
 ARMS = ["gelu", "relu2"]
 
@@ -56,12 +55,12 @@ def test_stale_runs_are_kept_but_not_reused_and_the_report_follows_the_last_comm
 
     for power, stored in [(2, 2), (3, 3), (2, 3)]:
         assert scores(compare(power))["mine.py:f"] == [2**power]
-        assert scores(report(Path("out")).result)["mine.py:f"] == [2**power]
+        assert scores(actlab.report("out"))["mine.py:f"] == [2**power]
         assert len(files()) == stored
-    assert "1 run of mine.py:f with an earlier formula" in report(Path("out")).result.study.notes[0]
+    assert "1 run of mine.py:f with an earlier formula" in actlab.report("out").study.notes[0]
 
     compare(4, tag="new data")
-    result = report(Path("out")).result
+    result = actlab.report("out")
     assert (len(result.records), result.study.notes) == (2, ("Left out: 3 runs made with a different tag.",))
 
 
@@ -69,8 +68,8 @@ def test_the_report_keeps_the_latest_margin_and_baseline(train):
     actlab.compare(ARMS, train=train, seeds=3, out="out")
     again = actlab.compare(ARMS, train=train, seeds=3, out="out", margin=50, baseline="relu2")
     assert again.comparisons[0].verdict == "equivalent"
-    assert report(Path("out")).result.to_dict() == again.to_dict()
-    assert report(Path("out"), baseline="gelu", margin=0).result.comparisons[0].arm == "relu2"
+    assert actlab.report("out").to_dict() == again.to_dict()
+    assert actlab.report("out", baseline="gelu", margin=0).comparisons[0].arm == "relu2"
 
 
 @pytest.mark.parametrize("target", ["a", "a/b"])
@@ -80,7 +79,7 @@ def test_folders_merge_by_copying(train, target):
     actlab.compare(["concat_relu"], train=train, seeds=3, out="c")
     for other in "bc":
         shutil.copytree(other, target, dirs_exist_ok=True)
-    merged, train.calls = report(Path("a")).result, []
+    merged, train.calls = actlab.report("a"), []
     assert scores(merged) == scores(actlab.compare([*ARMS, "concat_relu"], train=train, seeds=3, out="a"))
     assert (merged.study.baseline, train.calls) == ("gelu", [])
 
@@ -89,7 +88,7 @@ def test_a_damaged_file_is_named_kept_and_run_again(train):
     whole = actlab.compare(ARMS, train=train, seeds=2, out="out")
     damaged = min(Path("out").glob("*.json"))
     damaged.write_text('{"arm": "ge')
-    assert damaged.name in report(Path("out")).result.study.notes[0]
+    assert damaged.name in actlab.report("out").study.notes[0]
     for _ in range(2):
         assert scores(actlab.compare(ARMS, train=train, seeds=2, out="out")) == scores(whole)
     assert (damaged.read_text(), len(train.calls)) == ('{"arm": "ge', 5)
@@ -99,7 +98,7 @@ def test_a_later_format_is_not_mistaken_for_damage(train):
     actlab.compare(ARMS, train=train, seeds=1, out="out")
     Path("out/later.json").write_text('{"format": 999}')
     with pytest.raises(actlab.UsageError, match=r"later\.json.*Upgrade"):
-        report(Path("out"))
+        actlab.report("out")
 
 
 def test_a_full_disk_leaves_only_whole_runs(train, monkeypatch):
@@ -128,10 +127,11 @@ def test_a_page_that_cannot_be_written_does_not_cost_the_table(train, cli):
 @pytest.mark.parametrize("hard_links", [True, False])
 def test_the_first_of_two_writers_wins(monkeypatch, hard_links):
     calls = []
+    monkeypatch.setattr(sys, "calls", calls, raising=False)  # Where it is no part of the function's state.
 
     def train(make_activation, seed):
-        calls.append(seed)
-        if len(calls) == 1:  # a second sweep overtakes this one
+        sys.calls.append(seed)
+        if len(sys.calls) == 1:  # a second sweep overtakes this one
             actlab.compare(["gelu"], train=train, seeds=2, out="out")
             return -1
         return seed

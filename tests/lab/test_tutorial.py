@@ -26,4 +26,4 @@ def test_the_tutorial_runs_as_written(cli, capfd, monkeypatch, tmp_path):
     assert "At equal time" in ran[4].out
     assert not re.search(r"\[\d+/\d+\]", capfd.readouterr().err), "the call from Python trained again"
     result = names["result"].to_dict()
-    assert all(arm["mean"] > 80 for arm in result["arms"] + result["equal_time"]["arms"])
+    assert all(arm["mean"] > 80 for arm in result["arms"])

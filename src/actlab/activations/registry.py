@@ -115,7 +115,7 @@ def _behind(given: Any) -> Activation | None:
         ours = given.__globals__.get("__name__", "").startswith("actlab.activations.")
         found = getattr(given, "activation", None) if ours else None
     else:
-        found = given
+        found = getattr(given, "_activation", given)  # The lab wraps the one that it gives to a user.
     return found if isinstance(found, Activation) else None
 
 

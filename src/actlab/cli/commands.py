@@ -1,140 +1,83 @@
-"""The commands of the lab."""
+"""The commands of the lab. Their options come from `lab.settings`."""
 
+import inspect
 import json
 import shlex
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Option
 
-from actlab.cli import options as o
-from actlab.cli.output import deliver
+from actlab.cli.output import Csv, Json, deliver
+from actlab.lab import api
+from actlab.lab.settings import Settings, options_of
+
+if TYPE_CHECKING:
+    from actlab.lab.report import Finished
+
+_ARM = Argument(metavar="ARM", help="ACTIVATION[:option,...], such as gelu or relu2:skip,alternate.")
 
 
-def _settings(context: Context, values: dict[str, Any]) -> dict[str, Any]:
-    """A command's options, which the lab knows by the same names, less those that shape the output."""
-    settings = {name: values[name] for name in context.params if name not in ("as_json", "csv")}
-    return settings | {"kind": context.info_name, "command": shlex.join(["actlab", *context.obj])}
+def _command(work: Callable[..., "Finished"]) -> Callable[..., None]:
+    """A command for Typer, from a function that takes the command's arguments and then its `settings`."""
+    options = options_of(work.__name__)
+
+    def command(context: Context, as_json: Json = False, csv: Csv = None, **values: Any) -> None:
+        chosen = {}
+        for option in options:
+            value, parse = values.pop(option.name), option.metadata.get("parse")
+            chosen[option.name] = parse(value) if parse and value is not None else value
+        settings = Settings(**chosen, command_line=shlex.join(["actlab", *context.obj]))
+        deliver(partial(work, **values, settings=settings), as_json, csv)
+
+    context, *outputs, _ = inspect.signature(command).parameters.values()
+    parameters = [context, *inspect.signature(work).parameters.values()][:-1]
+    for option in options:
+        form, kind, text = (option.metadata[name] for name in ("form", "kind", "help"))
+        shown = Option(form, help=text) if kind is bool else Option(metavar=form, help=text)
+        annotation = Annotated[kind | None, shown]  # type: ignore[valid-type]
+        parameters.append(context.replace(name=option.name, default=option.default, annotation=annotation))
+    command.__signature__ = inspect.Signature([*parameters, *outputs])  # type: ignore[attr-defined]
+    command.__annotations__ = {each.name: each.annotation for each in (*parameters, *outputs)}
+    command.__name__, command.__doc__ = work.__name__, getattr(api, work.__name__).__doc__.splitlines()[0]
+    return command
 
 
-def reproduce(
-    context: Context,
-    quick: Annotated[bool, Option("--quick", help="A small offline version, on the digits.")] = False,
-    rows: Annotated[str | None, Option(metavar="N,...", help="Run only these of rows 1 to 7.")] = None,
-    task: o.Task = None,
-    data: o.Data = None,
-    preset: o.Preset = None,
-    image_size: o.ImageSize = None,
-    flip: o.Flip = None,
-    seeds: o.Seeds = None,
-    first_seed: o.FirstSeed = 0,
-    baseline: o.Baseline = None,
-    margin: o.Margin = None,
-    device: o.Device = None,
-    workers: o.Workers = None,
-    ray: o.Ray = None,
-    out: o.Out = None,
-    as_json: o.Json = False,
-    csv: o.Csv = None,
-) -> None:
-    """Run the seven published rows, beside the published figures."""
-    settings = _settings(context, locals() | {"rows": o.parse_rows(rows)})
-    from actlab.lab.published import reproduction
+@_command
+def reproduce(settings: Settings) -> "Finished":
+    from actlab.lab.published import Reproduction
 
-    deliver(reproduction(**settings).run, as_json, csv)
+    return Reproduction(settings).run()
 
 
-def compare(
-    context: Context,
-    arms: Annotated[
-        list[str],
-        Argument(metavar="ARM", help="ACTIVATION[:option,...], such as gelu or relu2:skip,alternate."),
-    ],
-    task: o.Task = None,
-    data: o.Data = None,
-    preset: o.Preset = None,
-    image_size: o.ImageSize = None,
-    flip: o.Flip = None,
-    train: Annotated[
-        str | None, Option(metavar="FILE.py:FUNCTION", help="Your own training function, in place of a task.")
-    ] = None,
-    metric: Annotated[str | None, Option(metavar="NAME", help="What to call your own score.")] = None,
-    lower_is_better: o.LowerIsBetter = None,
-    tag: Annotated[
-        str | None, Option(metavar="TEXT", help="Runs are reused only under the same tag.")
-    ] = None,
-    seeds: o.Seeds = None,
-    first_seed: o.FirstSeed = 0,
-    baseline: o.Baseline = None,
-    margin: o.Margin = None,
-    tune: Annotated[
-        int, Option(metavar="N", help="Try N settings for each arm on a validation split first.")
-    ] = 0,
-    space: Annotated[
-        list[str] | None, Option(metavar="NAME=LOW:HIGH", help="A range for tuning to draw from. Repeatable.")
-    ] = None,
-    equal_time: Annotated[
-        bool, Option("--equal-time", help="Also give each arm the baseline's time.")
-    ] = False,
-    device: o.Device = None,
-    workers: o.Workers = None,
-    ray: o.Ray = None,
-    out: o.Out = None,
-    as_json: o.Json = False,
-    csv: o.Csv = None,
-) -> None:
-    """Train arms over several seeds, and say which is better."""
-    settings = _settings(context, locals() | {"space": o.parse_space(space)})
+@_command
+def compare(arms: Annotated[list[str], _ARM], settings: Settings) -> "Finished":
     from actlab.lab.comparison import Comparison
 
-    deliver(Comparison(**settings).run, as_json, csv)
+    return Comparison(arms, settings).run()
 
 
-def train(
-    context: Context,
-    arm: Annotated[
-        str, Argument(metavar="ARM", help="ACTIVATION[:option,...], such as relu2:skip,alternate.")
-    ],
-    task: o.Task = None,
-    data: o.Data = None,
-    preset: o.Preset = None,
-    image_size: o.ImageSize = None,
-    flip: o.Flip = None,
-    seed: Annotated[int, Option(metavar="N", help="The run's seed.")] = 0,
-    device: Annotated[str | None, Option(metavar="NAME", help="cpu, mps, cuda or cuda:N.")] = None,
-    out: Annotated[Path | None, Option(metavar="DIR", help="Default: a new folder under runs/.")] = None,
-    overwrite: Annotated[
-        bool, Option("--overwrite", help="Replace weights that are already in DIR.")
-    ] = False,
-    as_json: o.Json = False,
-    csv: o.Csv = None,
-) -> None:
-    """Train one arm once, and save its weights."""
-    settings = _settings(context, locals())
-    from actlab.lab.single import Training
+@_command
+def train(arm: Annotated[str, _ARM], settings: Settings) -> "Finished":
+    from actlab.lab.training import train_and_save
 
-    deliver(Training(**settings).run, as_json, csv)
+    return train_and_save(arm, settings)
 
 
+@_command
 def report(
-    folder: Annotated[Path, Argument(metavar="DIR", help="The --out folder of earlier commands.")],
-    baseline: o.Baseline = None,
-    margin: o.Margin = None,
-    lower_is_better: o.LowerIsBetter = None,
-    as_json: o.Json = False,
-    csv: o.Csv = None,
-) -> None:
-    """Rebuild the table and the page from stored runs."""
-    from actlab.lab import current
+    folder: Annotated[Path, Argument(metavar="DIR", help="An --out folder.")], settings: Settings
+) -> "Finished":
+    from actlab.lab.report import report_folder
 
-    deliver(lambda: current.report(folder, baseline, margin, lower_is_better), as_json, csv)
+    return report_folder(folder, settings)
 
 
-def list_(as_json: o.Json = False) -> None:
-    """List the activations, presets and data sets."""
-    from actlab.lab.choice import catalogue
-
-    sections = catalogue()
+def list_(as_json: Json = False) -> None:
+    """List the activations, tasks, presets and data sets."""
+    sections = api.catalogue()
     if as_json:
         print(json.dumps(sections))
         return

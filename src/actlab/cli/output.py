@@ -6,14 +6,17 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from actlab.errors import UsageError
 
 if TYPE_CHECKING:
-    from actlab.lab.current import Finished
+    from actlab.lab.report import Finished
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object in place of the table.")]
+Csv = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write every run to a CSV file.")]
 
 
 def deliver(work: Callable[[], "Finished"], as_json: bool, csv: Path | None) -> None:
@@ -23,7 +26,7 @@ def deliver(work: Callable[[], "Finished"], as_json: bool, csv: Path | None) -> 
     with _stdout_to_stderr():
         finished = work()
     print(json.dumps(finished.result.to_dict(), allow_nan=False) if as_json else finished.result, flush=True)
-    print(f"\nRuns:   {finished.folder}", file=sys.stderr)
+    print(file=sys.stderr)
     for label, path in finished.files.items():
         print(f"{label + ':':<7} {path}", file=sys.stderr)
     if csv:
@@ -34,7 +37,7 @@ def deliver(work: Callable[[], "Finished"], as_json: bool, csv: Path | None) -> 
                 f"Cannot write {str(csv)!r}: {error.strerror}. Try `actlab report DIR --csv FILE`."
             ) from error
         print(f"CSV:    {csv}", file=sys.stderr)
-    if finished.errors:
+    if any(record.status == "error" for record in finished.result.records):
         raise typer.Exit(1)
 
 

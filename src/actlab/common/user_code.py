@@ -1,26 +1,23 @@
 """The user's own Python: loading `file.py:name`, and pickling it for a process that cannot import it."""
 
 import inspect
+import multiprocessing
+import os
 import site
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from actlab.errors import UsageError, missing_path, unknown
 
-LIBRARY_FOLDERS = tuple(
-    {
-        *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib")),
-        *site.getsitepackages(),
-        site.getusersitepackages(),
-        str(Path(__file__).parents[1]),
-    }
-)
+_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+LIBRARY_FOLDERS = tuple(f"{folder}{os.sep}" for folder in (*_LIBRARIES, Path(__file__).parents[1]))
 """Where the standard library, installed packages and actlab itself are."""
 
 
@@ -69,6 +66,56 @@ def as_script(path: Path) -> Iterator[None]:
             sys.path.remove(folder)
 
 
+@dataclass
+class _CallWhenUnpickled:
+    function: Callable[..., object]
+    arguments: tuple[object, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.function, self.arguments
+
+
+@contextmanager
+def in_spawned_processes(function: Callable[..., object], *arguments: object) -> Iterator[None]:
+    """Call a function first in each process that `multiprocessing` starts afresh, as a DataLoader's are."""
+    # Every new Process copies this dict, and the child unpickles it before its target.
+    inherited, key = multiprocessing.current_process()._config, f"actlab-{id(arguments)}"  # type: ignore[attr-defined]
+    inherited[key] = _CallWhenUnpickled(function, arguments)
+    try:
+        yield
+    finally:
+        del inherited[key]
+
+
+@contextmanager
+def monitoring(event: int, callback: Callable[..., object], codes: list[CodeType] | None) -> Iterator[None]:
+    """Call back on a `sys.monitoring` event in these code objects, or with None in all."""
+    tool = next(tool for tool in (3, 4, 5, 2, 1, 0) if sys.monitoring.get_tool(tool) is None)
+
+    def listen(events: int) -> None:
+        sys.monitoring.set_events(tool, events if codes is None else 0)
+        for code in codes or ():
+            sys.monitoring.set_local_events(tool, code, events)
+
+    sys.monitoring.use_tool_id(tool, "actlab")
+    sys.monitoring.register_callback(tool, event, callback)
+    sys.monitoring.restart_events()
+    listen(event)
+    try:
+        yield
+    finally:
+        listen(0)
+        sys.monitoring.register_callback(tool, event, None)
+        sys.monitoring.free_tool_id(tool)
+
+
+def is_user_module(name: str) -> bool:
+    """Whether a module is the user's own, as opposed to the standard library or an installed package."""
+    package = name.partition(".")[0]
+    file = getattr(sys.modules.get(package), "__file__", None)
+    return not file.startswith(LIBRARY_FOLDERS) if file else package not in sys.stdlib_module_names
+
+
 def user_modules(folder: Path | None = None) -> list[ModuleType]:
     """The loaded modules that are not installed libraries; with `folder`, those in it or below it."""
     return [
@@ -78,7 +125,7 @@ def user_modules(folder: Path | None = None) -> list[ModuleType]:
         and vars(module).get("__name__") == name
         and isinstance(file := vars(module).get("__file__"), str)
         and not file.startswith(LIBRARY_FOLDERS)
-        and name.partition(".")[0] != "torch"  # torch.ops and torch.classes give a made-up relative path.
+        and is_user_module(name)
         and (folder is None or Path(file).is_relative_to(folder))
     ]
 

@@ -1,4 +1,4 @@
-"""The lab: arms, trials, the store, and where trials run.
+"""The lab: arms -> run specs -> workers -> stored records -> a result.
 
-Nothing is imported here, so that `actlab report` can read a folder without loading torch.
+Nothing is imported here, so that `actlab --help` and `actlab report` do not load torch.
 """

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from actlab.activations import Activation, resolve
+from actlab.activations.registry import ActivationLike, split_options
 from actlab.errors import UsageError, unknown
 from actlab.tasks.base import Option
 
@@ -58,12 +59,11 @@ def _value(text: str) -> Option:
     return text
 
 
-def parse_arms(texts: Iterable[str]) -> list[Arm]:
+def parse_arms(given: Iterable[ActivationLike]) -> list[Arm]:
     arms: list[Arm] = []
     seen: dict[str, str] = {}
-    for text in texts:
-        if not isinstance(text, str):
-            text = resolve(text).name  # a function that @actlab.activation has registered
+    for each in given:
+        text = each if isinstance(each, str) else resolve(each).name
         name, activation, options = split_arm(text)
         if "," in activation and ".py" not in activation:
             raise UsageError(f"Arm {text!r}: put spaces between arms, and a colon before options. {_EXAMPLE}")
@@ -71,7 +71,7 @@ def parse_arms(texts: Iterable[str]) -> list[Arm]:
         if identity in seen:
             raise UsageError(f"Arms {seen[identity]!r} and {name!r} are the same. Keep one.")
         seen[identity] = name
-        arms.append(Arm(name, resolve(activation), options))
+        arms.append(Arm(name, *(split_options(activation, options) if text is each else (resolve(each), {}))))
     if not arms:
         raise UsageError(f"Name at least one arm. {_EXAMPLE}")
     return arms

@@ -1,62 +1,73 @@
-"""Equal time: every arm trains for as long as the baseline does, by changing its length."""
+"""Equal time: every arm trains for as long as the baseline does, by changing its length.
+
+A machine's speed drifts, so the baseline runs again, side by side with each set of lengths that is tried.
+"""
 
 from dataclasses import replace
 
-from actlab.lab.current import usual_seconds
-from actlab.lab.jobs import Job
-from actlab.lab.store import identity
-from actlab.lab.sweep import SEARCH_SEED, Sweep
-from actlab.results import Record
+from actlab.lab.provenance.digests import short_hash
+from actlab.lab.spec import RunSpec, key_without_seed
+from actlab.lab.sweep import FixedRuns, Sweep, over_seeds
+from actlab.results import Record, summarise
+from actlab.results.statistics.verdicts import TIME_TOLERANCE
 
-CLOSE = 0.35
-"""An arm whose time is this near the baseline's gets no timing run, which would show mostly noise."""
 LIMITS = (0.02, 20.0)
+PILOT_SEEDS = 3
+"""Lengths are tried on this many seeds before the rest get them."""
+CORRECTIONS = 2
 
 
-def at_equal_time(sweep: Sweep, blanks: list[Record], tests: list[Record], baseline: str) -> list[Record]:
-    """The runs of every arm but the baseline at the length that takes the baseline's time."""
-    usual = {blank.arm: usual_seconds(tests, blank.arm) for blank in blanks}
-    equal_to = identity(next(blank for blank in blanks if blank.arm == baseline))
-    target = usual[baseline]
-    timed: list[Record] = []
-    for blank in blanks:
-        if blank.arm != baseline and target and usual[blank.arm]:
-            timed.append(replace(blank, phase="equal_time", config=blank.config | {"equal_to": equal_to}))
-        elif blank.arm != baseline:
-            sweep.progress.expect(blank.arm, -len(sweep.seeds))
+def at_equal_time(sweep: Sweep, arms: list[RunSpec], seeds: list[int], tests: list[Record]) -> list[Record]:
+    """The baseline's runs again, and each other arm's at the length that takes the same time."""
+    study = arms[0].study
+    base = next(arm for arm in arms if arm.arm == (study.baseline or arms[0].arm))
+    found = summarise(tests, replace(study, pairs=())).comparisons
+    usual = {each.arm: each.time_ratio for each in found if each.time_ratio}
+    arms = [base, *(arm for arm in arms if arm.arm in usual)]
+    # Runs from an earlier command say nothing of times now, so the arms then start at their usual length.
+    fresh = all(record.created > sweep.started for record in tests)
+    lengths = {arm: _limited(1 / ratio) if fresh else 1.0 for arm, ratio in usual.items()}
+    group = {"equal_to": key_without_seed(base), "beside": short_hash([*map(key_without_seed, arms)])}
+    stored = [run for run in sweep.store.all_reusable() if group.items() <= run.config.items()]
+    if stored:  # A resumed comparison keeps its lengths.
+        lengths = max(stored, key=lambda run: run.created).config["lengths"]
 
-    # Measured times differ from one command to the next, so a length that has been used is kept.
-    budgets = {blank.arm: _stored_budget(sweep, blank) for blank in timed}
-    probes = []
-    for blank in timed:
-        guess = _limited(target / usual[blank.arm])
-        if budgets[blank.arm] is None and abs(guess - 1) <= CLOSE:
-            budgets[blank.arm] = guess
-        elif budgets[blank.arm] is None:
-            probe = replace(blank, seed=SEARCH_SEED, config=blank.config | {"probe": True})
-            probes.append(Job(replace(probe, budget=_stored_budget(sweep, probe) or guess)))
-            sweep.progress.expect(blank.arm, 1)
-    for probe in sweep.run(probes, "timing run"):
-        seconds = probe.seconds if probe.status == "finished" else None
-        budgets[probe.arm] = corrected(probe.budget, seconds, usual[probe.arm], target)
-    return sweep.over_seeds([replace(b, budget=budgets[b.arm] or 1.0) for b in timed], "equal-time run")
+    def specs(some_seeds: list[int]) -> list[RunSpec]:
+        shared = group | {"lengths": lengths}
+        timed = [
+            replace(a, phase="equal_time", budget=lengths.get(a.arm, 1.0), config=a.config | shared)
+            for a in arms
+        ]
+        return over_seeds(timed, some_seeds) if usual else []
+
+    def run(some_seeds: list[int]) -> tuple[list[Record], dict[str, float]]:
+        """The records, and the time ratio of each arm that missed."""
+        records = sweep.run(FixedRuns(specs(some_seeds)), "equal-time run")
+        ratios = {each.arm: each.time_ratio or 1 for each in summarise(records, study).equal_time_comparisons}
+        return records, {arm: r for arm, r in ratios.items() if max(r, 1 / r) > TIME_TOLERANCE}
+
+    for _ in range(CORRECTIONS + (not fresh)):
+        pilot = [s for n, s in enumerate(seeds) if n < PILOT_SEEDS or all(map(sweep.store.find, specs([s])))]
+        records, missed = run(pilot)
+        if not missed and pilot != seeds:
+            records, missed = run(seeds)
+        if not missed:
+            return records
+        usual |= {arm: ratio for arm, ratio in missed.items() if lengths[arm] == 1}
+        lengths = lengths | {arm: corrected(lengths[arm], ratio, usual[arm]) for arm, ratio in missed.items()}
+    return run(seeds)[0]
 
 
-def corrected(budget: float, seconds: float | None, usual: float, target: float) -> float:
-    """The length that takes `target`, on the line through two timings. Set-up and testing do not scale."""
-    if not seconds:
-        return budget
-    slope = min(max((seconds - usual) / (budget - 1), usual / 4), usual)  # bounded, as one timing is noisy
-    return _limited(1 + (target - usual) / slope)
+def corrected(budget: float, ratio: float, usual: float) -> float:
+    """The length that takes the baseline's time, on the line through (1, usual) and (budget, ratio).
+
+    Times are multiples of the baseline's. Set-up and testing do not grow with length, so the slope is at most
+    `ratio / budget`. It is kept above a quarter of that, as timings are noisy.
+    """
+    steepest = ratio / budget
+    slope = (ratio - usual) / (budget - 1) if abs(budget - 1) > 0.2 else steepest
+    return _limited(budget + (1 - ratio) / min(max(slope, steepest / 4), steepest))
 
 
 def _limited(budget: float) -> float:
     return float(f"{min(max(budget, LIMITS[0]), LIMITS[1]):.3g}")
-
-
-def _stored_budget(sweep: Sweep, blank: Record) -> float | None:
-    def what(record: Record) -> tuple[object, ...]:
-        return record.phase, record.arm, record.config, record.tuned, record.deciding
-
-    stored = [record for record in sweep.store.records.values() if what(record) == what(blank)]
-    return min(stored, key=lambda record: record.created).budget if stored else None

@@ -3,12 +3,12 @@
 import sys
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from statistics import fmean
 
-from actlab.common.wording import duration
-from actlab.lab.jobs import Job
+from actlab.common.wording import duration, last_line
+from actlab.lab.spec import RunSpec
 from actlab.results import Record
 
 HEARTBEAT_SECONDS = 30
@@ -22,8 +22,8 @@ class Progress:
         self.total = self.done = 0
         self.waiting: Counter[str] = Counter()
         """Runs of each arm that have not started, those of later phases included."""
-        self._running: dict[int, tuple[Job, float, float]] = {}
-        """By id: the job, when it started, and the share of it that is done."""
+        self._running: dict[RunSpec, tuple[float, float]] = {}
+        """When each started, and the share of it that is done."""
         self._walls: dict[str, list[float]] = defaultdict(list)
         self._finished: list[float] = []
         self._errors: set[str] = set()
@@ -36,28 +36,34 @@ class Progress:
         self._spoke = time.monotonic()
 
     def expect(self, arm: str, runs: int) -> None:
-        """Add runs to those still to do, or with a negative count take them away."""
+        """Count runs that will be asked for, so that the time left covers later phases too."""
         self.waiting[arm] += runs
         self.total += runs
 
-    def started(self, job: Job) -> None:
-        self.waiting[job.blank.arm] -= 1
-        self._running[id(job)] = job, time.monotonic(), 0.0
+    def skipped(self, arms: Iterable[str]) -> None:
+        for arm in arms:
+            self.expect(arm, -min(self.waiting[arm], 1))
 
-    def advanced(self, job: Job, share: float) -> None:
-        self._running[id(job)] = job, self._running[id(job)][1], share
+    def started(self, spec: RunSpec) -> None:
+        if not self.waiting[spec.arm]:
+            self.expect(spec.arm, 1)
+        self.waiting[spec.arm] -= 1
+        self._running[spec] = time.monotonic(), 0.0
+
+    def advanced(self, spec: RunSpec, share: float) -> None:
+        self._running[spec] = self._running[spec][0], share
         self.tick()
 
     def tick(self) -> None:
         if not self._live and time.monotonic() - self._spoke > HEARTBEAT_SECONDS:
             self.say(self.status())
 
-    def requeued(self, job: Job) -> None:
-        del self._running[id(job)]
-        self.waiting[job.blank.arm] += 1
+    def requeued(self, spec: RunSpec) -> None:
+        del self._running[spec]
+        self.waiting[spec.arm] += 1
 
-    def finished(self, job: Job, record: Record) -> None:
-        wall = max(time.monotonic() - self._running.pop(id(job))[1] - record.compile_seconds, 0)
+    def finished(self, spec: RunSpec, record: Record) -> None:
+        wall = max(time.monotonic() - self._running.pop(spec)[0] - record.compile_seconds, 0)
         self.done += 1
         self._walls[record.arm].append(wall)
         if record.status == "finished":
@@ -66,16 +72,17 @@ class Progress:
             result = f"{record.score:.5g} in {duration(record.seconds or 0)}"
             result += f" (and {duration(compiling)} compiling)" if compiling >= 0.05 else ""
         else:
-            last_line = (record.reason or "").strip().rpartition("\n")[2]
-            result = f"{record.status} ({last_line})" if last_line else record.status
-        self.say(f"[{self.done}/{self.total}] {_label(job)}: {result}{self._time_left()}")
+            result = f"{record.status} ({last_line(record.reason)})" if record.reason else record.status
+        self.say(f"[{self.done}/{self.total}] {_label(spec)}: {result}{self._time_left()}")
         if record.status == "error" and result not in self._errors and "\n" in (record.reason or ""):
             self._errors.add(result)
             self.say((record.reason or "").rstrip())
 
     def remaining(self) -> float | None:
         """Seconds, from each arm's own runs where it has had any, else from the other arms'."""
-        running = [(job, time.monotonic() - start, share) for job, start, share in [*self._running.values()]]
+        running = [
+            (spec, time.monotonic() - start, share) for spec, (start, share) in [*self._running.items()]
+        ]
         usual = self._finished[-20:] or [spent / share for _, spent, share in running if share > 0.02]
         if not usual:
             return None
@@ -84,8 +91,8 @@ class Progress:
             return fmean(self._walls.get(arm, usual)[-20:] or usual)
 
         left = [
-            spent / share - spent if share > 0.1 else max(expected(job.blank.arm) - spent, 0)
-            for job, spent, share in running
+            spent / share - spent if share > 0.1 else max(expected(spec.arm) - spent, 0)
+            for spec, spent, share in running
         ]
         queued = sum(runs * expected(arm) for arm, runs in [*self.waiting.items()])
         return max([(sum(left) + queued) / self.workers, *left])
@@ -96,38 +103,33 @@ class Progress:
 
     def status(self) -> str:
         runs = [
-            _label(job) + (f" at {share:.0%}" if share else "") for job, _, share in [*self._running.values()]
+            _label(spec) + (f" at {share:.0%}" if share else "")
+            for spec, (_, share) in [*self._running.items()]
         ]
         doing = f"{len(runs)} running" if len(runs) > 1 else "".join(runs) or "starting"
         return f"[{self.done}/{self.total}] {doing}{self._time_left()}"
 
-    @contextmanager
-    def shown(self) -> Iterator[None]:
+    def shown(self) -> AbstractContextManager[object]:
+        """In a terminal, keeps the status line up to date while the block runs."""
         self._live = not self.quiet and sys.stderr.isatty()
-        with self._status_line() if self._live else nullcontext():
-            yield
-
-    @contextmanager
-    def _status_line(self) -> Iterator[None]:
+        if not self._live:
+            return nullcontext()
         from rich.console import Console
         from rich.live import Live
         from rich.text import Text
 
-        with Live(
+        return Live(
             get_renderable=lambda: Text(self.status(), style="bold"),
             console=Console(stderr=True),
             refresh_per_second=2,
             transient=True,
             redirect_stdout=sys.stdout.isatty(),
-        ):
-            yield
+        )
 
 
-def _label(job: Job) -> str:
-    blank = job.blank
-    if blank.phase == "tune":
-        return f"{blank.arm}, tuning {' '.join(f'{key}={value:g}' for key, value in blank.tuned.items())}"
-    if blank.phase == "equal_time":
-        which = "timing" if blank.config.get("probe") else f"seed {blank.seed} at"
-        return f"{blank.arm}, {which} {blank.budget:g}x length"
-    return f"{blank.arm}, seed {blank.seed}"
+def _label(spec: RunSpec) -> str:
+    if spec.phase == "tune":
+        return f"{spec.arm}, tuning {' '.join(f'{key}={value:g}' for key, value in spec.tuned.items())}"
+    if spec.phase == "equal_time":
+        return f"{spec.arm}, seed {spec.seed} at {spec.budget:g}x length"
+    return f"{spec.arm}, seed {spec.seed}"

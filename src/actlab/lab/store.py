@@ -1,113 +1,138 @@
 """A folder of runs. Each is one JSON file that appears whole or not at all, and is never rewritten."""
 
 import errno
-import hashlib
 import json
-import os
-import uuid
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from datetime import UTC, datetime
 from itertools import chain, count
 from pathlib import Path
+from tempfile import TemporaryFile
 
+from actlab.common.files import write_text
 from actlab.common.wording import slug
 from actlab.errors import UsageError
+from actlab.lab.provenance.digests import UNKNOWN, content, short_hash
+from actlab.lab.spec import RunSpec, now
 from actlab.results import NewerFormatError, Record, Study
 
 
-def now() -> str:
-    return datetime.now(UTC).isoformat(timespec="microseconds")
-
-
-def identity(record: Record) -> str:
-    """What the runs of one arm share: the key of the record without its seed."""
-    return replace(record, seed=0).key
-
-
 class Store:
-    """The runs of a folder and of the folders directly in it, by key. With no folder, runs stay in memory."""
+    """The runs of a folder and of the folders directly in it. With no folder, runs stay in memory.
 
-    def __init__(self, folder: Path | None) -> None:
-        self.folder = folder
-        self.records: dict[str, Record] = {}
+    `changed` names an input of a stored run that is no longer as it was, if there is one.
+    """
+
+    def __init__(
+        self, folder: Path | None, changed: Callable[[Mapping[str, str]], str | None] | None = None
+    ) -> None:
+        self.folder, self.changed = folder, changed or (lambda inputs: None)
+        self.by_key: dict[str, list[Record]] = defaultdict(list)
         self.unreadable: list[Path] = []
-        self.copies = 0
-        """Files that hold a run which another file holds too."""
+        self._loaded: set[Path] = set()
         for file in self._files("*.json"):
-            if record := _read(file):
-                self._keep(record)
-            else:
-                self.unreadable.append(file)
+            self._load(file)
 
     def _files(self, pattern: str) -> list[Path]:
-        if self.folder is None:
-            return []
-        files = chain(self.folder.glob(pattern), self.folder.glob(f"[!.]*/{pattern}"))
+        files = chain(self.folder.glob(pattern), self.folder.glob(f"[!.]*/{pattern}")) if self.folder else ()
         return sorted((file for file in files if not file.name.startswith(".")), key=str)
 
-    def _keep(self, record: Record) -> Record:
-        # Of two records of one run the earlier counts, so that running again cannot improve a score.
-        held = self.records.setdefault(key := record.key, record)
-        if held is not record:
-            self.copies += "error" not in (held.status, record.status)
-            if held.status == "error":
-                better = record.status != "error" or record.created > held.created
-            else:
-                better = record.status != "error" and record.created < held.created
-            if better:
-                self.records[key] = record
-        return self.records[key]
+    def _load(self, file: Path) -> None:
+        self._loaded.add(file)
+        try:
+            record = Record.from_json(file.read_bytes())
+            self.by_key[record.key].append(record)
+        except NewerFormatError as error:
+            raise NewerFormatError(f"{file}: {error}") from None
+        except (OSError, UsageError):
+            self.unreadable.append(file)
 
-    def find(self, wanted: Record) -> Record | None:
+    def _free_name(self, run: RunSpec | Record) -> Path:
+        """The first unused file name for this run. Reads the files that other processes have added for it."""
+        assert self.folder
+        stem = f"{slug(run.arm)}-{run.phase}-{run.seed}-{run.key}"
+        stem += "-error" if isinstance(run, Record) and run.status == "error" else ""
+        for number in count(1):
+            file = self.folder / (f"{stem}.json" if number == 1 else f"{stem}-{number}.json")
+            if file not in self._loaded:
+                if not file.exists():
+                    break
+                self._load(file)
+        return file
+
+    def reusable(self, key: str) -> Record | None:
+        """Of several records of one run the earliest counts, so that running again cannot improve a score."""
+        sound = (r for r in self.by_key.get(key, ()) if r.status != "error" and not self.changed(r.inputs))
+        return min(sound, key=lambda record: record.created, default=None)
+
+    def find(self, run: RunSpec | Record) -> Record | None:
         """The stored result of this run, even if another process has only just written it. Never an error."""
-        record = self.records.get(key := wanted.key)
-        if (record is None or record.status == "error") and self.folder:
-            fresh = _read(self.folder / f"{_stem(wanted)}.json")
-            record = self._keep(fresh) if fresh and fresh.key == key else record
-        return record if record and record.status != "error" else None
+        if not (found := self.reusable(run.key)) and self.folder:
+            self._free_name(run)
+            return self.reusable(run.key)
+        return found
+
+    def all_reusable(self) -> list[Record]:
+        return [record for key in self.by_key if (record := self.reusable(key))]
 
     def check_writable(self) -> None:
         if self.folder:
-            with _draft(self.folder, ""):
+            with writing(self.folder), TemporaryFile(dir=self.folder):
                 pass
 
-    def add(self, record: Record) -> Record:
+    def add(self, record: Record, *, even_if_stored: bool = False) -> Record:
         """Store a run, and give back the record that counts: another process may have been first."""
-        if self.folder is None:
-            return self._keep(record)
-        stem = _stem(record) + ("-error" if record.status == "error" else "")
-        with _draft(self.folder, record.to_json()) as draft:
-            for attempt in count(1):
-                file = self.folder / (f"{stem}.json" if attempt == 1 else f"{stem}-{attempt}.json")
-                if _publish(draft, file):
-                    break
-                if record.status != "error" and (first := _read(file)) and first.key == record.key:
-                    return self._keep(first)
-        return self._keep(record)
+        while self.folder:
+            file = self._free_name(record)
+            if not even_if_stored and (first := self.reusable(record.key)):
+                return first
+            with writing(self.folder), suppress(FileExistsError):
+                self._loaded.add(write_text(file, record.to_json(), overwrite=False))
+                break
+        self.by_key[record.key].append(record)
+        return record
 
     def mark_used(self, records: list[Record], study: Study) -> None:
         """Note that a command reused these runs: they are current again, which their own files cannot say."""
         if self.folder:
-            keys = [record.key for record in records]
-            name = hashlib.sha256(json.dumps([study.arms, records[0].setup]).encode()).hexdigest()[:12]
-            with _draft(
-                self.folder, json.dumps({"time": now(), "study": vars(study), "keys": keys})
-            ) as draft:
-                draft.replace(self.folder / f"{name}.reused")
+            note = {"time": now(), "study": vars(study), "keys": [_version(r.key, r) for r in records]}
+            with writing(self.folder):
+                write_text(
+                    self.folder / f"{short_hash([study.arms, records[0].setup])}.reused", json.dumps(note)
+                )
 
-    def history(self) -> list[Record]:
-        """Each run with the study that last asked for it, those asked for most recently first."""
-        latest = {key: (record.created, record) for key, record in self.records.items()}
+    def history(self) -> tuple[list[Record], int]:
+        """Each run with the study that last asked for it, newest first; and how many files were copies."""
+        latest: dict[str, tuple[str, Record]] = {}
+        copies = 0
+        for key, records in self.by_key.items():
+            sound = sorted((r for r in records if r.status != "error"), key=lambda record: record.created)
+            errors = [
+                r for r in records if r.status == "error" and (not sound or r.created > sound[-1].created)
+            ]
+            for record in sound + sorted(errors, key=lambda record: record.created)[-1:]:
+                if latest.setdefault(_version(key, record), (record.created, record))[1] is not record:
+                    copies += record.status != "error"
         for file in self._files("*.reused"):
             with suppress(OSError, ValueError, KeyError, TypeError):
                 note = json.loads(file.read_bytes())
                 study = Study(**note["study"])
                 for key in latest.keys() & note["keys"]:
                     if note["time"] > latest[key][0]:
-                        latest[key] = note["time"], replace(self.records[key], study=study)
-        return [record for _, record in sorted(latest.values(), key=lambda pair: pair[0], reverse=True)]
+                        latest[key] = note["time"], replace(latest[key][1], study=study)
+        return [
+            record for _, record in sorted(latest.values(), key=lambda pair: pair[0], reverse=True)
+        ], copies
+
+
+def _version(key: str, record: Record) -> str:
+    """Tells apart the records of one run that were made from different inputs."""
+    states = [
+        content(s) if name.startswith("file:") and UNKNOWN not in s else s
+        for name, s in record.inputs.items()
+    ]
+    return key + short_hash(sorted(states)) if states else key
 
 
 @contextmanager
@@ -122,42 +147,7 @@ def writing(folder: Path) -> Iterator[None]:
         raise UsageError(f"Cannot write to {str(folder)!r}: {error.strerror}. {fix}") from error
 
 
-@contextmanager
-def _draft(folder: Path, text: str) -> Iterator[Path]:
-    """A hidden file that holds `text` on disk, to be given its real name in one step."""
-    draft = folder / f".{uuid.uuid4().hex}.tmp"
-    with writing(folder):
-        try:
-            with draft.open("w", encoding="utf-8") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
-            yield draft
-        finally:
-            draft.unlink(missing_ok=True)
-
-
-def _stem(record: Record) -> str:
-    return f"{slug(record.arm)}-{record.phase}-{record.seed}-{record.key}"
-
-
-def _read(file: Path) -> Record | None:
-    try:
-        return Record.from_json(file.read_bytes())
-    except NewerFormatError as error:
-        raise NewerFormatError(f"{file}: {error}") from None
-    except (OSError, UsageError):
-        return None
-
-
-def _publish(draft: Path, file: Path) -> bool:
-    """Give the draft this name, unless the name is taken."""
-    try:
-        file.hardlink_to(draft)
-    except FileExistsError:
-        return False
-    except OSError:  # no hard links here: exFAT, and most mounted buckets and drives
-        if file.exists():
-            return False
-        draft.rename(file)
-    return True
+def new_folder(name: str) -> Path:
+    """An unused folder name under runs/."""
+    folders = (Path("runs", name if number == 1 else f"{name}-{number}") for number in count(1))
+    return next(folder for folder in folders if not folder.exists())

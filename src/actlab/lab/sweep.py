@@ -1,34 +1,39 @@
-"""Gets the records of a list of runs: from the store where it has them, else by running."""
+"""Gets the runs that a rule asks for: from the store where it has them, else from the workers."""
 
-import shlex
-import sys
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 from actlab.common.wording import plural
-from actlab.errors import UsageError
-from actlab.lab.function import SPLIT_UNREAD
-from actlab.lab.jobs import Job
-from actlab.lab.pool import Pool
 from actlab.lab.progress import Progress
+from actlab.lab.spec import RunSpec, now
 from actlab.lab.store import Store
-from actlab.results import Record, Study
-
-SEARCH_SEED = 1_000_003
-"""The seed of tuning and timing runs. No reported run has it, so that a lucky draw cannot carry over."""
-
-
-def blank(arm: str, setup: dict[str, Any], config: dict[str, Any], study: Study, command: str) -> Record:
-    """An arm's record before it has a seed or a result."""
-    return Record(
-        arm, 0, "test", "error", None, None, setup=setup, config=config, study=study, command=command
-    )
+from actlab.lab.validity import check_runs
+from actlab.lab.workers.pool import Pool
+from actlab.results import Record
 
 
-def this_command() -> str:
-    program, *arguments = sys.orig_argv or ["python"]
-    return shlex.join([Path(program).name, *arguments])
+class Rule(Protocol):
+    def next_runs(self, done: Sequence[Record], pending: Collection[RunSpec], idle: int) -> list[RunSpec]:
+        """The runs to add, given those that are done, those not yet done, and how many workers have none.
+
+        It is asked at the start and after every run. The sweep ends when it adds none and none is pending.
+        """
+
+
+@dataclass
+class FixedRuns:
+    """The rule that asks for a list of runs, once."""
+
+    specs: list[RunSpec]
+
+    def next_runs(self, done: Sequence[Record], pending: Collection[RunSpec], idle: int) -> list[RunSpec]:
+        specs, self.specs = self.specs, []
+        return specs
+
+
+def over_seeds(arms: list[RunSpec], seeds: Sequence[int]) -> list[RunSpec]:
+    return [replace(arm, seed=seed) for arm in arms for seed in seeds]
 
 
 @dataclass
@@ -36,36 +41,41 @@ class Sweep:
     store: Store
     pool: Pool
     progress: Progress
-    study: Study
-    seeds: list[int]
     by_arm: bool
     """Run each arm's seeds together, to compile once. Otherwise arms take turns, so drift favours none."""
-    reused: list[Record] = field(default_factory=list)
+    started: str = field(default_factory=now)
+    _reused: list[Record] = field(default_factory=list)
+    _asked: set[str] = field(default_factory=set)
 
-    def over_seeds(self, blanks: list[Record], what: str) -> list[Record]:
-        return self.run([Job(replace(each, seed=seed)) for each in blanks for seed in self.seeds], what)
+    def run(self, rule: Rule, noun: str = "run") -> list[Record]:
+        """The records of all that the rule asks for, as they came in."""
+        done: list[Record] = []
+        while True:
+            if specs := rule.next_runs(done, self.pool.pending, self.pool.idle):
+                done += self._reuse_or_submit(specs, noun)
+            elif self.pool.pending:
+                spec, record = self.pool.next_result(self.store.find)
+                try:  # A reused run may have known its data by another name.
+                    done.append(replace(self.store.add(record), setup=spec.setup))
+                finally:  # With a full disk, the score is at least on the screen.
+                    self.progress.finished(spec, record)
+            else:
+                return done
+            if len(done) <= 100:  # Such faults show in the first runs. The result checks all of them again.
+                check_runs(done)
 
-    def run(self, jobs: list[Job], what: str) -> list[Record]:
-        """Records in the order of `jobs`, each of which the progress display already expects."""
-        records = {id(job): record for job in jobs if (record := self.store.find(job.blank))}
-        for record in records.values():
-            self.progress.expect(record.arm, -1)
-        missing = [job for job in jobs if id(job) not in records]
-        if records:
-            self.progress.say(f"Reused {plural(len(records), 'stored ' + what)}; {len(missing):,} to do.")
-            self.reused += records.values()
-            self.store.mark_used(self.reused, self.study)
+    def _reuse_or_submit(self, specs: list[RunSpec], noun: str) -> list[Record]:
+        found = {
+            spec: replace(record, setup=spec.setup) for spec in specs if (record := self.store.find(spec))
+        }
+        missing = [spec for spec in specs if spec not in found]
+        if fresh := [record for spec, record in found.items() if spec.key not in self._asked]:
+            self.progress.say(f"Reused {plural(len(fresh), 'stored ' + noun)}; {len(missing):,} to do.")
+            self.progress.skipped(record.arm for record in fresh)
+            self._reused += fresh
+            self.store.mark_used(self._reused, specs[0].study)
+        self._asked.update(spec.key for spec in specs)
         if not self.by_arm:
-            missing.sort(key=lambda job: (job.blank.seed, job.blank.config.get("draw", 0)))
-        for job, record in self.pool.run(missing, self.store.find):
-            if record.status == "error" and SPLIT_UNREAD in (record.reason or ""):  # as would every other run
-                raise UsageError(
-                    f"{record.setup['function']}() {SPLIT_UNREAD}. "
-                    'Score on held-out training data when trial.split is "validation".'
-                )
-            try:
-                records[id(job)] = self.store.add(record)
-            finally:  # with a full disk, the score is at least on the screen
-                self.progress.finished(job, record)
-        # A reused run may have known its data by another name.
-        return [replace(records[id(job)], setup=job.blank.setup) for job in jobs]
+            missing.sort(key=lambda spec: (spec.seed, spec.config.get("draw", 0)))
+        self.pool.submit(missing)
+        return list(found.values())

@@ -4,15 +4,15 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Real
+from typing import Any
 
 from actlab.errors import UsageError
 from actlab.lab.arms import Arm
-from actlab.lab.jobs import Job
-from actlab.lab.sweep import SEARCH_SEED, Sweep
+from actlab.lab.settings import Settings, Space
+from actlab.lab.spec import SEARCH_SEED, RunSpec
+from actlab.lab.sweep import FixedRuns, Sweep
 from actlab.results import Record
 from actlab.tasks.base import Task
-
-Space = Mapping[str, tuple[float, float]]
 
 
 def checked(space: Space) -> dict[str, list[float]]:
@@ -43,6 +43,15 @@ def arm_space(task: Task, arm: Arm, space: Space | None) -> dict[str, list[float
     }
 
 
+def tuning_config(task: Task, arm: Arm, settings: Settings) -> dict[str, Any]:
+    """The arm's config at the centre of its space. Every other point is checked too, before any training."""
+    space = arm_space(task, arm, settings.space)
+    centre, *_ = (
+        task.configure(arm.activation, arm.options | tuned) for tuned in draws(space, settings.tune)
+    )
+    return centre | {"space": space}
+
+
 def draws(space: Mapping[str, list[float]], count: int) -> list[dict[str, float]]:
     """The centre of the space, then a Sobol sequence. A larger count starts with the same points."""
     from scipy.stats import qmc
@@ -61,27 +70,24 @@ def _scale(unit: float, low: float, high: float) -> float:
     return min(max(float(f"{value:.4g}"), low), high)
 
 
-def tune(sweep: Sweep, blanks: list[Record], count: int) -> tuple[list[Record], list[Record]]:
-    """The records of the search, and each arm's blank with its best options."""
-    jobs = [
-        Job(search_blank(blank, draw, tuned))
-        for blank in blanks
-        for draw, tuned in enumerate(draws(blank.config["space"], count))
+def tune(sweep: Sweep, arms: list[RunSpec], count: int) -> tuple[list[Record], list[RunSpec]]:
+    """The records of the search, and each arm's spec with its best options."""
+    # A tuning run does not depend on how many there are, so a larger search reuses a smaller one.
+    setup = {name: value for name, value in arms[0].setup.items() if name != "tune"}
+    specs = [
+        replace(
+            arm, phase="tune", seed=SEARCH_SEED, tuned=tuned, setup=setup, config=arm.config | {"draw": draw}
+        )
+        for arm in arms
+        for draw, tuned in enumerate(draws(arm.config["space"], count))
     ]
-    records = sweep.run(jobs, "tuning run")
-    sign = 1 if sweep.study.lower_is_better else -1
+    records = sorted(sweep.run(FixedRuns(specs), "tuning run"), key=lambda record: record.config["draw"])
+    sign = 1 if arms[0].study.lower_is_better else -1
     chosen = []
-    for index, blank in enumerate(blanks):
-        tried = records[index * count : (index + 1) * count]
+    for arm in arms:
+        tried = (record for record in records if record.arm == arm.arm)
         best = min(tried, key=lambda record: math.inf if record.score is None else sign * record.score)
         if best.score is None:
-            sweep.progress.say(f"No tuning run of {blank.arm} finished. It runs at the centre of its ranges.")
-        chosen.append(replace(blank, tuned=best.tuned))
+            sweep.progress.say(f"No tuning run of {arm.arm} finished. It runs at the centre of its ranges.")
+        chosen.append(replace(arm, tuned=best.tuned))
     return records, chosen
-
-
-def search_blank(blank: Record, draw: int, tuned: dict[str, float]) -> Record:
-    """A tuning run does not depend on how many there are, so a larger search reuses a smaller one."""
-    setup = {name: value for name, value in blank.setup.items() if name != "tune"}
-    config = blank.config | {"draw": draw}
-    return replace(blank, phase="tune", seed=SEARCH_SEED, tuned=tuned, setup=setup, config=config)

@@ -112,17 +112,21 @@ class Record:
     """From a replay of a diverged run: "text", "sites", "steps", and "scale" as scale[site][step]."""
     measures: dict[str, float] = field(default_factory=dict)
     """Shares from 0 to 1 that describe the trained network, such as "zeros" and "skippable"."""
+    inputs: dict[str, str] = field(default_factory=dict)
+    """For the user's own code: a digest of each file, variable and package that the run read."""
+    observed: dict[str, Any] = field(default_factory=dict)
+    """For the user's own code: signs that the activation ran, and that the seed took effect."""
     format: int = FORMAT
 
     @property
-    def deciding(self) -> dict[str, Any]:
+    def keyed_setup(self) -> dict[str, Any]:
         """The setup without its notes and the data's name: renaming a folder changes no result."""
         return {name: value for name, value in self.setup.items() if name not in ("data", "notes")}
 
     @property
     def key(self) -> str:
         """A hash of all that decides the result, and of nothing that a run finds out."""
-        setup = self.deciding
+        setup = self.keyed_setup
         decides = [self.arm, self.seed, self.phase, float(self.budget), self.tuned, setup, self.config]
         return hashlib.sha256(json.dumps(decides, sort_keys=True).encode()).hexdigest()[:20]
 
@@ -164,7 +168,7 @@ _RECORD_FIELDS = {item.name for item in fields(Record)}
 _STUDY_FIELDS = {item.name for item in fields(Study)}
 _KINDS: dict[str, Any] = {
     **dict.fromkeys(("arm", "path", "hardware", "command", "created"), str),
-    **dict.fromkeys(("tuned", "setup", "config", "measures"), dict),
+    **dict.fromkeys(("tuned", "setup", "config", "measures", "inputs", "observed"), dict),
     **dict.fromkeys(("score", "seconds", "compile_seconds"), float | int | None),
     "seed": int,
     "budget": float | int,

@@ -1,8 +1,10 @@
 """What the lab asks of a task, and what one run of a task is given and gives back."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Protocol
 
 from actlab.activations import Activation
 
@@ -15,7 +17,7 @@ Split = Literal["validation", "test"]
 
 @dataclass
 class Trial:
-    """One run's circumstances, and where its curve goes."""
+    """What a run is told: its seed, device, split and length. It reports its curve and progress here."""
 
     seed: int
     device: str
@@ -40,29 +42,66 @@ class Outcome:
     compile_seconds: float = 0.0
     """Compilation and graph capture, which `seconds` leaves out."""
     path: str = ""
-    """How it ran, in a few words, such as "CUDA graph"."""
+    """The execution mode: how it ran, such as "CUDA graph"."""
     reason: str | None = None
     """How it diverged, such as "non-finite loss at step 3"."""
     diagnosis: dict[str, Any] | None = None
     measures: dict[str, float] = field(default_factory=dict)
     """Shares from 0 to 1 that describe the trained network, such as its sparsity."""
+    observed: dict[str, Any] = field(default_factory=dict)
+    """Signs that the activation ran and that the seed took effect, which `lab.validity` checks."""
+    inputs: dict[str, str] = field(default_factory=dict)
+    """What else the score depends on, in the form of `lab.provenance.digests`."""
 
 
 class Task(Protocol):
-    """Data, a network and a way to train it. A task can be pickled, to travel to a worker."""
+    """Data, a network and a way to train it. Subclass it, write `run`, and call `actlab.register_task`.
 
-    metric: str
-    lower_is_better: bool
-    margin: float | None
+    The constructor is given those options of `compare` that it has parameters for, such as `data`, `preset`
+    and `device`; and as `bf16`, whether the workers' hardware has that type. A task is pickled for workers.
+    """
+
+    metric: str = "score"
+    lower_is_better: bool | None = None
+    """None leaves it to the user's flag, or else to the metric's name."""
+    margin: float | None = None
     """The default for the largest difference that counts as equivalent."""
+    tracked: ClassVar[bool] = True
+    """Whether the lab records the code and files that runs use. If not, `setup` must cover them."""
+
+    @property
+    def code(self) -> object:
+        """The object from which the user's code and its values are reached."""
+        return self
+
+    @classmethod
+    def listing(cls) -> dict[str, dict[str, str]]:
+        """Sections for `actlab list`: title -> name -> description."""
+        return {}
+
+    @classmethod
+    def check(cls, settings: Mapping[str, Any], options: list[Options]) -> None:
+        """Raise UsageError for a mistake in the settings or in an arm's options, before data is loaded."""
+
+    def require(self, attribute: Literal["split", "budget"]) -> None:
+        """Raise UsageError if runs cannot honour this attribute of their trial."""
 
     def setup(self) -> dict[str, Any]:
         """All that decides a result and that the arms share, as JSON values."""
+        return {}
 
     def configure(self, activation: Activation, options: Options) -> dict[str, Any]:
         """The rest of what decides this arm's result, as JSON values. Raises UsageError for a bad option."""
+        return {"formula": activation.fingerprint, "options": dict(options)}
 
     def space(self, options: Options) -> dict[str, tuple[float, float]]:
-        """The options that tuning draws for this arm, with their ranges."""
+        """The options that tuning draws for this arm by default, with their ranges."""
+        return {}
 
-    def run(self, activation: Activation, options: Options, trial: Trial) -> Outcome: ...
+    @abstractmethod
+    def run(self, activation: Activation, options: Options, trial: Trial) -> Outcome:
+        """Train from fresh weights, and score the network."""
+
+    def save(self, folder: Path) -> None:
+        """Write the network that the last run trained. Only `actlab train` needs it."""
+        raise NotImplementedError

@@ -1,6 +1,6 @@
 """What the built-in tasks share: presets, and keeping the engine and the data from run to run."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +11,7 @@ import torch
 from actlab.activations import Activation
 from actlab.errors import unknown
 from actlab.tasks import saved
-from actlab.tasks.base import Options, Outcome, Trial
+from actlab.tasks.base import Options, Outcome, Task, Trial
 from actlab.tasks.engine import Engine
 from actlab.tasks.options import options_of
 from actlab.tasks.trainer import Trainer, tuned_for
@@ -19,7 +19,8 @@ from actlab.tasks.trainer import Trainer, tuned_for
 _PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 
 
-class BuiltinTask(ABC):
+class BuiltinTask(Task):
+    tracked = False
     name: ClassVar[str]
     revision: ClassVar[int]
     """Part of every record's key. Raise it when a change to the task's code makes runs score differently."""
@@ -28,9 +29,9 @@ class BuiltinTask(ABC):
     trainer: ClassVar[type[Trainer]]
     tuned: ClassVar[Mapping[str, tuple[float, float]]]
     """The options that tuning draws, with the least and the greatest multiple of the preset's value."""
-    metric: str
-    lower_is_better: bool
-    margin: float | None
+    always_stored: ClassVar[str]
+    """The options that are in every record. Never add to them: a new one is left out while it is neutral."""
+    presets_title: ClassVar[str] = "presets"
 
     def __init__(self, preset: str, recipe: Any, device: str, dtype: torch.dtype) -> None:
         self.preset, self.recipe, self.dtype = preset, recipe, dtype
@@ -42,9 +43,16 @@ class BuiltinTask(ABC):
         return vars(self) | {"_kept": {}, "_last": None}
 
     @classmethod
-    def check_preset(cls, preset: str | None) -> None:
-        if preset is not None and preset not in cls.presets:
+    def listing(cls) -> dict[str, dict[str, str]]:
+        presets = {name: recipe.description for name, recipe in cls.presets.items()}
+        return {cls.presets_title: presets, "data_sets": dict(cls.data_sets)}
+
+    @classmethod
+    def check(cls, settings: Mapping[str, Any], options: list[Options]) -> None:
+        if (preset := settings.get("preset")) is not None and preset not in cls.presets:
             raise unknown("preset", preset, cls.presets)
+        for each in options:
+            cls.check_options(each)
 
     @staticmethod
     @abstractmethod
@@ -80,7 +88,13 @@ class BuiltinTask(ABC):
         }
 
     def configure(self, activation: Activation, options: Options) -> dict[str, Any]:
-        return {"formula": activation.fingerprint, "recipe": _values(self.recipe_for(activation, options))}
+        recipe = self.recipe_for(activation, options)
+        stored = {
+            name: getattr(recipe, name)
+            for name, entry in options_of(recipe).items()
+            if name in self.always_stored.split() or getattr(recipe, name) != entry.metadata["neutral"]
+        }
+        return {"formula": activation.fingerprint, "recipe": stored}
 
     def space(self, options: Options) -> dict[str, tuple[float, float]]:
         usual = _values(self.recipe)

@@ -7,12 +7,13 @@ from actlab.errors import UsageError, unknown
 from actlab.tasks.base import Option, Options
 
 
-def option(default: Any, low: float = 0, high: float = 1, *, compiled: bool = True) -> Any:
+def option(default: Any, low: float = 0, high: float = 1, *, compiled: bool = True, neutral: Any = 0) -> Any:
     """A field with the least and the greatest value that it may have.
 
     One that is not `compiled` reaches a step as a tensor or not at all, so changing it recompiles nothing.
+    At `neutral`, a new option must leave runs as they were before it existed: stored runs are then reused.
     """
-    return field(default=default, metadata={"range": (low, high), "compiled": compiled})
+    return field(default=default, metadata={"range": (low, high), "compiled": compiled, "neutral": neutral})
 
 
 def options_of(recipe: Any) -> dict[str, Field]:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from actlab.activations import Activation, ActivationLike, restore
+from actlab.common.files import atomic_write
 from actlab.errors import UsageError, missing_path
 
 WEIGHTS = "weights.pt"
@@ -20,12 +21,12 @@ _BUILDERS = {"vision": "actlab.tasks.vision.classifier", "text": "actlab.tasks.t
 def save(folder: Path, network: nn.Module, activation: Activation, description: dict[str, Any]) -> None:
     formula = None if activation.builtin else activation.fingerprint
     description = {"format": FORMAT, "activation": activation.name, "formula": formula, **description}
-    folder.mkdir(parents=True, exist_ok=True)
-    partial = folder / f"{WEIGHTS}.partial"
-    with partial.open("wb") as file:
-        torch.save({name: value.cpu().contiguous() for name, value in network.state_dict().items()}, file)
-    (folder / DESCRIPTION).write_text(json.dumps(description, indent=1), encoding="utf-8")
-    partial.replace(folder / WEIGHTS)
+    state = {name: value.cpu().contiguous() for name, value in network.state_dict().items()}
+    # Neither file is replaced until both are written.
+    with atomic_write(folder / WEIGHTS) as weights, atomic_write(folder / DESCRIPTION) as meta:
+        with weights.open("wb") as file:
+            torch.save(state, file)
+        meta.write_text(json.dumps(description, indent=1), encoding="utf-8")
 
 
 def load(folder: str | Path, activation: ActivationLike | None = None) -> Any:

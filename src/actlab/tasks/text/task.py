@@ -18,19 +18,31 @@ from actlab.tasks.text.trainer import Data, TextTrainer
 
 
 class TextTask(BuiltinTask):
-    name, revision = "text", 2
+    """A small transformer that predicts the next byte of a text."""
+
+    name, revision, presets_title = "text", 2, "text_presets"
     presets, data_sets, trainer = PRESETS, DATASETS, TextTrainer
     tuned = MappingProxyType({"lr": (1 / 3, 3), "adam_lr": (1 / 3, 3)})
     metric, lower_is_better, margin = "bits per byte", True, 0.005
+    always_stored = """
+        gated alternate equal_params width expansion layers context batch steps lr momentum adam_lr
+    """
     check_options = staticmethod(check_options)
 
-    def __init__(self, data: str | Path = "stdlib", preset: str | None = None, device: str = "cpu") -> None:
-        self.check_preset(preset)
+    def __init__(
+        self,
+        data: str | Path = "stdlib",
+        preset: str | None = None,
+        device: str = "cpu",
+        bf16: bool | None = None,
+    ) -> None:
+        self.check({"preset": preset}, [])
         self.corpus = load_text(data)
         preset = preset or ("medium" if device.startswith("cuda") else "small")
         self.sizes = [len(part) for part in self.corpus.split("test", PRESETS[preset].test_bytes)]
         recipe, self.notes = fit(PRESETS[preset], self.sizes[0])
-        super().__init__(preset, recipe, device, torch.bfloat16 if has_bf16(device) else torch.float32)
+        bf16 = has_bf16(device) if bf16 is None else bf16
+        super().__init__(preset, recipe, device, torch.bfloat16 if bf16 else torch.float32)
 
     def setup(self) -> dict[str, Any]:
         return super().setup() | {

@@ -22,19 +22,26 @@ from actlab.tasks.vision.trainer import Data, VisionTrainer
 CIFAR10_STATISTICS = (0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616)
 
 
-def precision(device: str) -> torch.dtype:
+def precision(device: str, bf16: bool | None = None) -> torch.dtype:
     """The type that activations and products have. Weights, norms and the loss are always fp32."""
     if device.startswith("cuda"):
         return torch.float16
-    return torch.bfloat16 if has_bf16(device) else torch.float32
+    return torch.bfloat16 if (has_bf16(device) if bf16 is None else bf16) else torch.float32
 
 
 class VisionTask(BuiltinTask):
+    """A small convolutional network that classifies images: the default."""
+
     name, revision = "vision", 2
     presets, data_sets, trainer = PRESETS, DATASETS, VisionTrainer
     # Squares make larger features, which want smaller rates, so the ranges lean downwards.
     tuned = MappingProxyType({"lr": (1 / 2, 2), "head_lr": (1 / 16, 2), "bias_lr": (1 / 4, 2)})
     metric, lower_is_better, margin = "accuracy", False, 0.1
+    always_stored = """
+        skip alternate sites width1 width2 width3 norm_eps norm_momentum bias_start head_scale batch epochs
+        whiten_epochs lr momentum bias_lr head_lr activation_lr sgd_momentum weight_decay smoothing shift
+        jitter shrink shrink_until focus flip views
+    """
     check_options = staticmethod(check_options)
 
     def __init__(
@@ -44,8 +51,9 @@ class VisionTask(BuiltinTask):
         device: str = "cpu",
         image_size: int | None = None,
         flip: bool | None = None,
+        bf16: bool | None = None,
     ) -> None:
-        self.check_preset(preset)
+        self.check({"preset": preset}, [])
         self.data = load_images(data, image_size)
         digits = self.data.builtin and self.data.name == "digits"
         preset = preset or ("tiny" if digits else "reference" if device.startswith("cuda") else "small")
@@ -54,7 +62,7 @@ class VisionTask(BuiltinTask):
         train, test = split(self.data, 0, "test", self.limit)
         self.counts, self.image_size = (len(train), len(test)), train.pixels.shape[1]
         recipe, self.notes = fit(recipe, len(train), safe_eps=digits or not self.data.builtin)
-        super().__init__(preset, recipe, device, precision(device))
+        super().__init__(preset, recipe, device, precision(device, bf16))
 
     def setup(self) -> dict[str, Any]:
         return super().setup() | {

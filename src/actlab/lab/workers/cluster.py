@@ -2,34 +2,40 @@
 
 import logging
 import os
-import pickle
 import socket
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+import torch
+
 from actlab.errors import UsageError
-from actlab.lab.jobs import Job, Runner
-from actlab.lab.packing import pack
-from actlab.lab.pool import Worker
-from actlab.results import Record
+from actlab.lab.settings import Settings
+from actlab.lab.spec import RunSpec
+from actlab.lab.workers.pool import Team
+from actlab.lab.workers.runner import Reply, Runner
+from actlab.tasks.devices import has_bf16
 
 
 @contextmanager
-def cluster_workers(
-    address: str, device: str | None, count: int | None
-) -> Iterator[tuple[str, Sequence[Worker]]]:
-    """The cluster's kind of device, and its workers. `count` is for each node."""
+def ray_workers(settings: Settings) -> Iterator[Team]:
+    """The workers of a running cluster. `settings.workers` is for each node."""
+    address, device = str(settings.ray), settings.device
     if device not in (None, "cpu", "cuda"):
         raise UsageError(
             f"On a Ray cluster the device is cpu or cuda, not {device!r}. Ray assigns the cards."
         )
     if not find_spec("ray"):
-        raise UsageError("--ray needs Ray. Install it with: pip install ray")
+        fix = (
+            "Ray has no build for Python 3.15 yet: use 3.14" if sys.version_info >= (3, 15) else "Install it"
+        )
+        raise UsageError(f"--ray needs Ray 2.61 or later. {fix}, with: pip install 'actlab[ray]'")
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     import ray
 
@@ -41,7 +47,9 @@ def cluster_workers(
         except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
             raise UsageError(f"Cannot join the Ray cluster at {address!r}: {error}") from error
     try:
-        yield _plan([node["Resources"] for node in ray.nodes() if node["Alive"]], device, count)
+        yield _team(
+            {n["NodeID"]: n["Resources"] for n in ray.nodes() if n["Alive"]}, device, settings.workers
+        )
     finally:
         if ours:
             ray.shutdown()
@@ -61,22 +69,34 @@ def _check_reachable(address: str) -> None:
     except OSError as error:
         raise UsageError(
             f"No Ray cluster answers at {address!r} ({error.strerror or error}). "
-            "Start one with `ray start --head --disable-usage-stats`."
+            "To start one, make a token with `ray get-auth-token --generate`, put it on every node, "
+            "export RAY_AUTH_MODE=token, and run `ray start --head --disable-usage-stats`."
         ) from None
 
 
-def _plan(
-    nodes: list[dict[str, float]], device: str | None, count: int | None
-) -> tuple[str, Sequence[Worker]]:
-    device = device or ("cuda" if any(node.get("GPU") for node in nodes) else "cpu")
-    workers = []
-    for node in nodes:
+def _team(nodes: dict[str, dict[str, float]], device: str | None, count: int | None) -> Team:
+    device = device or ("cuda" if any(node.get("GPU") for node in nodes.values()) else "cpu")
+    workers, used = [], []
+    for name, node in nodes.items():
         cores, gpus = int(node.get("CPU", 0)), int(node.get("GPU", 0))
         share = min(count or gpus, gpus) if device == "cuda" else min(count or 1, cores)
         workers += [Actor(cores // share, gpus=int(device == "cuda")) for _ in range(share)]
+        used += [name] * bool(share)
     if not workers:
         raise UsageError(f"The Ray cluster has no {'GPU' if device == 'cuda' else 'CPU'} to run on.")
-    return device, sorted(workers, key=lambda worker: -worker.cores)
+    return Team(
+        device, sorted(workers, key=lambda worker: -worker.cores), partial(_all_have_bf16, used, device)
+    )
+
+
+def _all_have_bf16(nodes: list[str], device: str) -> bool:
+    """Asks each node that will train, since the one that runs the command may have other hardware."""
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    ask = ray.remote(num_cpus=0, num_gpus=int(device == "cuda"), max_calls=1)(has_bf16)
+    on_each = (ask.options(scheduling_strategy=NodeAffinitySchedulingStrategy(n, soft=True)) for n in nodes)
+    return all(ray.get([each.remote(device) for each in on_each]))
 
 
 class Actor:
@@ -90,10 +110,10 @@ class Actor:
         import ray
 
         self.handle = ray.remote(num_cpus=self.cores, num_gpus=self.gpus)(_Remote).remote()
-        return self.handle.start.remote(pack(runner, with_neighbours=True), Path.cwd(), self.cores).future()
+        return self.handle.start.remote(runner.pack(with_neighbours=True), Path.cwd(), self.cores).future()
 
-    def submit(self, job: Job, progress: Callable[[float], None]) -> Future[Record]:
-        return self.handle.run.remote(job, "cuda:0" if self.gpus else "cpu").future()
+    def submit(self, spec: RunSpec, progress: Callable[[float], None]) -> Future[Reply]:
+        return self.handle.run.remote(spec, "cuda:0" if self.gpus else "cpu").future()
 
     def stop(self) -> None:
         import ray
@@ -105,12 +125,10 @@ class Actor:
 
 class _Remote:
     def start(self, packed: bytes, folder: Path, cores: int) -> None:
-        import torch
-
         torch.set_num_threads(max(cores, 1))  # Ray leaves alone an OMP_NUM_THREADS that it inherits
         with suppress(OSError):
             os.chdir(folder)  # on a shared file system, relative paths then mean what they do at home
-        self.runner: Runner = pickle.loads(packed)
+        self.runner = Runner.unpack(packed)
 
-    def run(self, job: Job, device: str) -> Record:
-        return self.runner.run(job, device)
+    def run(self, spec: RunSpec, device: str) -> Reply:
+        return self.runner.run(spec, device)

@@ -1,4 +1,4 @@
-"""The program in a local worker process: jobs come in on stdin, progress and records go out on stdout."""
+"""A local worker process: run specs come in on stdin, progress and replies go out on stdout."""
 
 import os
 import pickle
@@ -30,7 +30,9 @@ def main() -> None:
         replies.flush()
 
     sys.path[:], device, packed = pickle.load(requests)
-    runner = pickle.loads(packed)
+    from actlab.lab.workers.runner import Runner
+
+    runner = Runner.unpack(packed)
     del packed
     threading.Thread(target=listen, daemon=True).start()
     reply(None)

@@ -1,0 +1,1 @@
+"""What a run of the user's own code depended on, so that it is reused only while that is unchanged."""

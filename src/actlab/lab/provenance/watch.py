@@ -1,0 +1,175 @@
+"""Sees what running code reads, in this process and in those that `multiprocessing` starts from it.
+
+An audit hook (PEP 578) sees the files that Python opens, runs and lists. Compiled libraries open files
+unseen, so a path that the user's code passes to a library counts too, which `sys.monitoring` shows.
+"""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import CodeType, FrameType
+from typing import Any
+
+from actlab.common.user_code import LIBRARY_FOLDERS, in_spawned_processes, is_user_module, monitoring
+from actlab.lab.provenance.digests import UNKNOWN, digest, signature
+
+OUTPUT = "output"
+"""The state of something that the code made itself before it read it."""
+_IGNORED_PATHS = (*LIBRARY_FOLDERS, "/proc/", "/sys/", "/dev/fd/", "/dev/std")
+_IGNORED_READERS = ("actlab.kernels", "torch._inductor", "torch._dynamo", "triton", "linecache")
+_SET_FOR_EACH_WORKER = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "OMP_NUM_THREADS", "MKL_NUM_THREADS")
+_PROGRAMS = ("subprocess.Popen", "os.system", "os.posix_spawn")
+_EVENTS = {"open", "exec", "import", "os.rename", "os.listdir", "os.scandir", "sqlite3.connect", *_PROGRAMS}
+_EXISTENCE_CHECKS = (os.path.exists, os.path.isfile, os.path.isdir, Path.exists, Path.is_file, Path.is_dir)
+_active: list["Watch"] = []
+_in_child: list[ExitStack] = []
+
+
+class Watch:
+    def __init__(self, start: int, journal: Path, owner: int) -> None:
+        self.start, self.journal, self.owner = start, journal, owner
+        self.seen: dict[tuple[str, str], str] = {}
+        """(kind, target) -> its state when first used. Child processes add theirs through the journal."""
+
+    def note(self, kind: str, target: str, state: str) -> None:
+        if (kind, target) not in self.seen:
+            self.seen[kind, target] = state
+            if os.getpid() != self.owner:
+                with self.journal.open("a", encoding="ascii") as file:
+                    file.write(json.dumps([kind, target, state]) + "\n")
+
+    def note_path(self, kind: str, given: Any, state: str = "") -> None:
+        name = os.fsdecode(given)
+        path = os.path.abspath(name)  # noqa: PTH100
+        if (kind, path) in self.seen or path.startswith(_IGNORED_PATHS) or path == str(self.journal):
+            return
+        if not state and kind != "path" and os.path.exists(path) and self.is_new(Path(path).stat()):  # noqa: PTH110
+            state = OUTPUT if kind != "folder" else ""
+        self.note(kind, path, state or (digest(kind, path) if kind == "path" else signature(path)))
+        if not Path(name).is_absolute() and state != OUTPUT:
+            self.note("cwd", "", "")
+
+    def is_new(self, found: os.stat_result) -> bool:
+        return self.start <= max(found.st_ctime_ns, found.st_mtime_ns) <= time.time_ns()
+
+    def on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+        first = arguments[0]
+        if event in ("exec", "import"):  # The second names a file only for a compiled module.
+            file = getattr(first, "co_filename", "") if event == "exec" else arguments[1]
+            if file and not file.startswith(("<", *LIBRARY_FOLDERS)) and _caller():
+                self.note_path("file", file, signature(file))
+        elif event in _PROGRAMS:
+            if is_user_module(_nearest_module("subprocess", "os")):
+                self.note("program", "a program that it starts", UNKNOWN)
+        elif event == "os.rename":
+            self.note_path("file", arguments[1], OUTPUT)
+        elif event in ("os.listdir", "os.scandir"):
+            if caller := _caller(ignored="importlib"):
+                self.note_path("folder" if is_user_module(caller) else "listed", first or ".")
+        elif event == "open" and arguments[2] & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL):
+            self.note_path("file", first, OUTPUT)
+        elif not os.fsdecode(first).endswith(".pyc") and _caller():
+            self.note_path("file", first)
+
+
+def _modules_on_stack() -> Iterator[str]:
+    frame: FrameType | None = sys._getframe()
+    while frame := frame and frame.f_back:
+        if (name := frame.f_globals.get("__name__", "")) != __name__:
+            yield name
+
+
+def _nearest_module(*skipped: str) -> str:
+    return next((name for name in _modules_on_stack() if name not in skipped), "os")
+
+
+def _caller(ignored: str = "linecache") -> str | None:
+    """The nearest module on the stack outside the standard library. None if its reads are no inputs."""
+    for name in _modules_on_stack():
+        if name.startswith((ignored, *_IGNORED_READERS)) or "_frozen_" + ignored in name:
+            return None
+        if name.partition(".")[0] not in sys.stdlib_module_names:
+            return name or "__main__"
+    return "os"
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if _active and event in _EVENTS:
+        with suppress(TypeError, ValueError, OSError):  # A descriptor or a bad path is the caller's affair.
+            _active[-1].on_event(event, arguments)
+
+
+def _on_call(code: CodeType, offset: int, function: Any, first: Any) -> object:
+    """A call in the user's code whose first argument is a path. Any other call site is not visited again."""
+    if issubclass(type(first), str | os.PathLike) and not code.co_filename.startswith(
+        ("<frozen", *LIBRARY_FOLDERS)
+    ):
+        with suppress(Exception):
+            if function in _EXISTENCE_CHECKS:
+                _active[-1].note_path("path", first)
+                return None
+            module = getattr(getattr(function, "__objclass__", function), "__module__", None) or "?"
+            if module.partition(".")[0] not in sys.stdlib_module_names and Path(first).exists():
+                _active[-1].note_path("named", first)
+                return None
+    return sys.monitoring.DISABLE
+
+
+class _WatchedEnvironment(os._Environ):  # type: ignore[type-arg]
+    def __getitem__(self, name: str) -> str:
+        if name not in _SET_FOR_EACH_WORKER and is_user_module(_nearest_module("os", "collections.abc")):
+            _active[-1].note("variable", name, digest("variable", name))
+        return super().__getitem__(name)  # type: ignore[no-any-return]
+
+    def __setitem__(self, name: str, value: str) -> None:
+        _active[-1].note("variable", name, OUTPUT)
+        super().__setitem__(name, value)
+
+
+@cache
+def _install_hook() -> None:
+    sys.addaudithook(_audit)  # A hook cannot be removed. It does nothing while no watch is active.
+
+
+@cache
+def _scratch() -> TemporaryDirectory[str]:
+    return TemporaryDirectory(prefix="actlab-")
+
+
+def _begin(start: int, journal: Path, owner: int) -> ExitStack:
+    """Start watching. Closing the stack stops it, which a child process never does."""
+    _install_hook()
+    if dynamo := sys.modules.get("torch._dynamo.eval_frame"):  # It would try to compile the callbacks.
+        dynamo.skip_code(_on_call.__code__)
+        dynamo.skip_code(_audit.__code__)
+    stack = ExitStack()
+    _active.append(Watch(start, journal, owner))
+    stack.callback(_active.pop)
+    stack.callback(setattr, os.environ, "__class__", type(os.environ))
+    os.environ.__class__ = _WatchedEnvironment
+    stack.enter_context(monitoring(sys.monitoring.events.CALL, _on_call, None))
+    return stack
+
+
+def _begin_in_child(*arguments: Any) -> None:
+    _in_child.append(_begin(*arguments))
+
+
+@contextmanager
+def watching() -> Iterator[Watch]:
+    """Watch the block. When it ends, `seen` also holds what child processes have read."""
+    journal = Path(_scratch().name, "journal")
+    arguments = time.time_ns(), journal, os.getpid()
+    with _begin(*arguments), in_spawned_processes(_begin_in_child, *arguments):
+        watch = _active[-1]
+        yield watch
+    if journal.exists():
+        taken = journal.replace(journal.with_suffix(".taken"))
+        for kind, target, state in map(json.loads, taken.read_bytes().split(b"\n")[:-1]):
+            watch.note(kind, target, state)
