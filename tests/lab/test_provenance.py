@@ -10,6 +10,7 @@ import time
 from contextlib import closing
 from functools import cache, partial
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import pyarrow as pa
@@ -114,6 +115,24 @@ def test_what_a_run_writes_is_no_input():
     )
     first = runs()
     assert runs(seeds=3)[1][:2] == first[1]
+
+
+def test_what_a_failed_run_cached_is_an_input_of_the_next():
+    body, top = READS["a file cached by an earlier run"]
+    script(f"{body} / seed", top)
+    Path("v.txt").write_text("1")
+    failed, finished = actlab.compare(["gelu"], train="train.py:train", seeds=2).records
+    assert (failed.status, "file:v.txt" in finished.inputs) == ("error", True)
+
+
+def test_a_launcher_such_as_the_actlab_command_is_no_input(monkeypatch):
+    script("return 1")
+    launcher = ModuleType("__main__")
+    launcher.__file__ = str(Path("bin/actlab").absolute())
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "__main__", launcher)
+        first = runs()
+    assert runs() == first
 
 
 def test_a_file_edited_during_a_run_makes_that_run_stale():

@@ -139,7 +139,8 @@ class FunctionTask(Task):
 def _seed_everything(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
-    torch.manual_seed(seed)
+    # torch.manual_seed formats a traceback for each kind of accelerator, even where there is none.
+    (torch if torch.accelerator.is_available() else torch.default_generator).manual_seed(seed)
 
 
 @cache

@@ -43,7 +43,10 @@ class Tracker:
         self._unchanged: dict[tuple[str, str], bool] = {}
 
     def adopt(self, task: Task) -> None:
-        """Take in the task's code as it is before any run, and the user's modules that are loaded."""
+        """Take in the task's code as it is before any run, and the user's modules that are loaded.
+
+        The files of arms' own formulas are left out: each arm's config covers its own.
+        """
         home = sys.modules.get(getattr(getattr(task.code, "func", task.code), "__module__", ""))
         if home in (modules := user_modules()):
             self.folder = Path(str(home.__file__)).absolute().parent
@@ -52,20 +55,18 @@ class Tracker:
         # What runs did to the code's own state, such as filling a cache or a list of results, is no edit.
         self.source, earlier = _left_by_runs.get(found.digest, (found.digest, {}))
         for module in modules:
-            if module is home or not module.__name__.startswith("actlab_user_"):  # Not an arm's formula.
-                key = (
-                    "script" if module.__name__ == "__main__" else "file",
-                    str(Path(str(module.__file__)).absolute()),
-                )
+            file, is_main = Path(str(module.__file__)).absolute(), module.__name__ == "__main__"
+            is_launcher = is_main and file.suffix != ".py"  # Such as the `actlab` command.
+            if module is home or not (is_launcher or module.__name__.startswith("actlab_user_")):
+                key = "script" if is_main else "file", str(file)
                 self.inputs.setdefault(key, digest(*key))
         self.inputs = earlier | self.inputs
 
     def close(self, task: Task | None) -> None:
         """Unload the project's modules that the runs imported, so that the next comparison sees edits."""
         for module in user_modules(self.folder):
-            if module.__name__.partition(".")[0] not in self._modules_before and str(
-                module.__file__
-            ).endswith(".py"):
+            is_new = module.__name__.partition(".")[0] not in self._modules_before
+            if is_new and str(module.__file__).endswith(".py"):
                 del sys.modules[module.__name__]
         if task and self.source and (left := Fingerprint(task.code).digest) != self.source:
             _left_by_runs[left] = self.source, self.inputs
@@ -77,10 +78,12 @@ class Tracker:
     @contextmanager
     def watching(self, options: Iterable[object] = ()) -> Iterator[None]:
         """Add what the block reads to the inputs. So do files that the code or these options name."""
-        with watching() as watch:
+        with watching(self._add) as watch:
             for path in (*self._named, *self._files(options)):
                 watch.note_path("named", path)
             yield
+
+    def _add(self, watch: Watch) -> None:
         files = []
         for (kind, target), state in watch.seen.items():
             if state == OUTPUT or (kind in ("named", "path") and ("file", target) in watch.seen):
@@ -94,6 +97,8 @@ class Tracker:
                 files.append(target)
             elif kind == "named":
                 self._add_tree(str(Path(target, "*")), watch)
+            elif kind == "listed" and state == "absent":  # Libraries search many places for their own files.
+                continue
             elif kind != "file":
                 kind = kind.replace("listed", "folder")
                 self.inputs[kind, target] = digest(kind, target)
@@ -101,15 +106,13 @@ class Tracker:
 
     def _add_tree(self, pattern: str, watch: Watch) -> None:
         """A folder that a library was given, unless it holds the project itself or the run wrote to it."""
-        folder = Path(pattern).parent
-        if ("files", pattern) in self.inputs or any(
-            each.is_relative_to(folder) for each in (self.folder, Path.cwd())
-        ):
-            return
-        if not any(map(watch.is_new, tree_files(pattern).values())):
-            self.inputs["files", pattern] = digest("files", pattern)
+        holds_project = any(each.is_relative_to(Path(pattern).parent) for each in (self.folder, Path.cwd()))
+        if not holds_project and ("files", pattern) not in self.inputs:  # noqa: SIM102
+            if not any(map(watch.is_new, tree_files(pattern).values())):
+                self.inputs["files", pattern] = digest("files", pattern)
 
     def _add_files(self, paths: Iterable[str]) -> None:
+        """From the deepest folders up, each passing its files to its parent unless it has very many."""
         groups = defaultdict[Path, list[str]](list)  # folder/*.suffix -> its files
         for path in paths:
             groups[Path(path).with_name(f"*{Path(path).suffix}")].append(path)
@@ -121,9 +124,8 @@ class Tracker:
                 elif depth > 3:
                     groups[pattern.parents[1] / pattern.name] += files
                 else:
-                    self.inputs |= {
-                        ("file", f): digest("file", f, self.inputs.get(("file", f), "")) for f in files
-                    }
+                    for file in files:
+                        self.inputs["file", file] = digest("file", file, self.inputs.get(("file", file), ""))
 
     def _cwd(self) -> str:
         return short_hash(self._relative(str(Path.cwd())))

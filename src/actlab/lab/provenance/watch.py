@@ -8,7 +8,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -21,7 +21,7 @@ from actlab.lab.provenance.digests import UNKNOWN, digest, signature
 
 OUTPUT = "output"
 """The state of something that the code made itself before it read it."""
-_IGNORED_PATHS = (*LIBRARY_FOLDERS, "/proc/", "/sys/", "/dev/fd/", "/dev/std")
+_IGNORED_PATHS = (*LIBRARY_FOLDERS, "/proc/", "/sys/", "/dev/fd/", "/dev/std", os.devnull)
 _IGNORED_READERS = ("actlab.kernels", "torch._inductor", "torch._dynamo", "triton", "linecache")
 _SET_FOR_EACH_WORKER = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "OMP_NUM_THREADS", "MKL_NUM_THREADS")
 _PROGRAMS = ("subprocess.Popen", "os.system", "os.posix_spawn")
@@ -162,14 +162,17 @@ def _begin_in_child(*arguments: Any) -> None:
 
 
 @contextmanager
-def watching() -> Iterator[Watch]:
-    """Watch the block. When it ends, `seen` also holds what child processes have read."""
+def watching(collect: Callable[[Watch], None]) -> Iterator[Watch]:
+    """Watch the block. However it ends, `collect` then gets all that it and its child processes read."""
     journal = Path(_scratch().name, "journal")
     arguments = time.time_ns(), journal, os.getpid()
-    with _begin(*arguments), in_spawned_processes(_begin_in_child, *arguments):
-        watch = _active[-1]
-        yield watch
-    if journal.exists():
-        taken = journal.replace(journal.with_suffix(".taken"))
-        for kind, target, state in map(json.loads, taken.read_bytes().split(b"\n")[:-1]):
-            watch.note(kind, target, state)
+    stack, watch = _begin(*arguments), _active[-1]
+    try:
+        with stack, in_spawned_processes(_begin_in_child, *arguments):
+            yield watch
+    finally:
+        if journal.exists():
+            taken = journal.replace(journal.with_suffix(".taken"))
+            for kind, target, state in map(json.loads, taken.read_bytes().split(b"\n")[:-1]):
+                watch.note(kind, target, state)
+        collect(watch)
