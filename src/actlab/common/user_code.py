@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from hashlib import sha256
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
@@ -41,8 +42,7 @@ def run_file(path: Path) -> ModuleType:
     source = path.read_bytes()
     name = f"actlab_user_{sha256(bytes(path) + source).hexdigest()[:16]}"
     if name not in sys.modules:
-        module = sys.modules[name] = ModuleType(name)
-        module.__file__ = str(path)
+        module = sys.modules[name] = module_from_spec(spec_from_file_location(name, path))  # type: ignore[arg-type]
         try:
             with as_script(path):
                 exec(compile(source, path, "exec"), vars(module))
