@@ -32,7 +32,8 @@ class RunSpec:
 
     def _record(self, **found: Any) -> Record:
         planned = {each.name: getattr(self, each.name) for each in fields(self)}
-        return Record(**planned | {"score": None, "seconds": None} | found)
+        values: dict[str, Any] = {"score": None, "seconds": None, **planned, **found}
+        return Record(**values)
 
     @cached_property
     def key(self) -> str:
