@@ -105,8 +105,8 @@ def seeds_until_verdict(scores, paired=True):
     return seeds
 
 
-def adastop_seeds(table, seed):
-    """The seeds that AdaStop runs for each arm of one table (arm, seed), in groups of 5."""
+def run_adastop(table, seed):
+    """On one table (arm, seed), in groups of 5: the seeds that each arm runs, and whether any is decided."""
     from adastop import MultipleAgentsComparator
 
     pairs = np.array([(0, arm) for arm in range(1, len(table))])
@@ -114,11 +114,11 @@ def adastop_seeds(table, seed):
     seeds = np.full(len(pairs), CAP)
     for count in range(5, CAP + 1, 5):
         test.partial_compare({str(arm): scores[:count] for arm, scores in enumerate(table)}, verbose=False)
-        decided = [test.decisions[str(pair)] != "continue" for pair in pairs]
+        decided = [test.decisions[str(pair)] in ("larger", "smaller") for pair in pairs]
         seeds[decided] = np.minimum(seeds[decided], count)
         if test.is_finished:
             break
-    return seeds
+    return seeds, any(decided)
 
 
 def row(*cells):
@@ -175,13 +175,17 @@ def report_seeds(options):
             seeds_until_verdict(alone)[:, 0],
             seeds_until_verdict(scores, False),
         ]
-        theirs = [adastop_seeds(table, seed) for seed, table in enumerate(scores[:peer])]
+        theirs = [run_adastop(table, seed)[0] for seed, table in enumerate(scores[:peer])]
         row(
             gap,
             str(correlation),
             *(f"{seeds.mean():.2f}" for seeds in means),
             f"{np.mean(theirs):.1f}" if peer else "-",
         )
+    if peer:
+        equal = normal()(np.random.default_rng(0), (5 * peer, 5, CAP))
+        false = np.mean([run_adastop(table, seed)[1] for seed, table in enumerate(equal)])
+        print(f"\nAdaStop's false wins within {CAP} seeds: {false:.1%} of {len(equal)} tables of equal arms.")
 
 
 def report_power(options):
