@@ -148,7 +148,7 @@ def test_the_cuda_graph_learns():
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "The compiled step")
         outcome = TextTask(preset="tiny", device="cuda").run(resolve("relu2"), {}, Trial(0, "cuda"))
-    assert outcome.path == "CUDA graph"
+    assert outcome.execution_mode == "CUDA graph"
     assert outcome.score < 4
 
 

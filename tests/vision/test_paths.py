@@ -57,7 +57,7 @@ def test_each_image_size_gets_its_own_graph(traced_graphs, monkeypatch):
     options = {"shrink": 0.25, "focus": 0.6, "epochs": 4, "whiten_epochs": 4}
     first = task.run(resolve("gelu"), options, Trial(0, "cpu"))
     second = task.run(resolve("gelu"), options | {"shrink_until": 0.3}, Trial(1, "cpu"))
-    assert first.path == second.path == "CUDA graph"
+    assert first.execution_mode == second.execution_mode == "CUDA graph"
     assert len(traced_graphs) == 5  # a loss for each size, the update and the test
     assert min(first.score, second.score) > 90
 

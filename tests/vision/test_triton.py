@@ -77,7 +77,7 @@ def test_the_graphs_learn_and_are_captured_once(name, options):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "The compiled step")
         first, second = (task.run(resolve(name), options, Trial(seed, "cuda")) for seed in range(2))
-    assert first.path == second.path == MODE
+    assert first.execution_mode == second.execution_mode == MODE
     assert second.compile_seconds == 0 < first.compile_seconds
     assert min(first.score, second.score) > 93
 

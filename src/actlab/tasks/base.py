@@ -41,8 +41,8 @@ class Outcome:
     seconds: float
     compile_seconds: float = 0.0
     """Compilation and graph capture, which `seconds` leaves out."""
-    path: str = ""
-    """The execution mode: how it ran, such as "CUDA graph"."""
+    execution_mode: str = ""
+    """How it ran, such as "CUDA graph". Records store it as `path`."""
     reason: str | None = None
     """How it diverged, such as "non-finite loss at step 3"."""
     diagnosis: dict[str, Any] | None = None

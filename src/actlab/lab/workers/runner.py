@@ -55,6 +55,7 @@ class Runner:
         if diagnose and outcome.score is None:
             self.diagnosed.add(arm.name)
         found = vars(outcome) | {"inputs": outcome.inputs | (self.tracker.snapshot() if self.tracker else {})}
+        found["path"] = found.pop("execution_mode")
         status = "diverged" if outcome.score is None else "finished"
         return Reply(
             spec.record(status, **found, curve=trial.curve, hardware=hardware), None, _has_failed(device)
