@@ -112,13 +112,20 @@ def source(spec: KernelSpec) -> str:
     arguments += [f"long {name}_step;" for name in tensors] + [f"fp32* {name};" for name in parameters]
     ways = 4 if len(program.body) > 20 else 1
     parts = {"arguments": arguments, "setup": setup + program.setup, "before": before, "after": after}
-    return Template(Path(__file__).with_name("loop.cpp.in").read_text(encoding="utf-8")).substitute(
-        {key: "\n".join(lines) for key, lines in {**parts, "body": body}.items()},
+    return fill(
+        Path(__file__).with_name("loop.cpp.in"),
+        spec.dtype,
+        **{key: "\n".join(lines) for key, lines in {**parts, "body": body}.items()},
         interleaved="\n".join(_interleave(body, ways)),
         ways=ways,
-        lanes=_lanes(),
-        half=int(spec.dtype == torch.float16),
     )
+
+
+def fill(template: Path, dtype: torch.dtype, **values: object) -> str:
+    """A template with its `$names` filled in, after the vector types and functions for `dtype`."""
+    files = (Path(__file__).with_name("vectors.cpp.in"), template)
+    text = "\n".join(file.read_text(encoding="utf-8") for file in files)
+    return Template(text).substitute(values, lanes=_lanes(), half=int(dtype == torch.float16))
 
 
 def variant(rows: int, cols: int, tensors: list[Tensor], steps: list[int]) -> None:
@@ -128,7 +135,19 @@ def variant(rows: int, cols: int, tensors: list[Tensor], steps: list[int]) -> No
 def prepare(spec: KernelSpec, variant: None) -> tuple[Kernel | None, Callable[[], Kernel]]:
     """The kernel if it is on disk, and the slow step that makes it."""
     code = source(spec)
-    path = disk.path_for(f"{platform.machine()} {_flags()}\n{code}", ".so")
+
+    def build() -> Kernel:
+        return Loop(spec, load(code))
+
+    return build() if disk.is_intact(_path(code)) else None, build
+
+
+def _path(code: str) -> Path:
+    return disk.path_for(f"{platform.machine()} {_flags()}\n{code}", ".so")
+
+
+def load(code: str) -> ctypes.CDLL:
+    """The library for a source from `fill`, linked to PyTorch's. It is compiled unless it is on disk."""
 
     def write(draft: Path) -> None:
         command = [*compiler(), *_flags(), "-x", "c++", "-", "-lgcc", "-o", str(draft)]
@@ -138,25 +157,23 @@ def prepare(spec: KernelSpec, variant: None) -> tuple[Kernel | None, Callable[[]
             raise RuntimeError(f"{command[0]} failed: {errors[0] if errors else done.stderr[-200:]}")
         disk.seal(draft)
 
-    def build() -> Kernel:
+    if not disk.is_intact(path := _path(code)):
         disk.publish(path, write)
-        return Loop(spec, path, code)
-
-    return Loop(spec, path, code) if disk.is_intact(path) else None, build
+    library = ctypes.CDLL(str(path))
+    pytorch = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
+    borrowed = {"torch_parallel_for": "torch_parallel_for"}
+    for name in _SLEEF:
+        if f"sleef_{name}(" in code:
+            borrowed[f"sleef_{name}"] = f"Sleef_{name}f{_lanes()}_u10"
+    for ours, theirs in borrowed.items():
+        ctypes.c_void_p.in_dll(library, ours).value = ctypes.cast(pytorch[theirs], ctypes.c_void_p).value
+    return library
 
 
 class Loop:
     """A loaded kernel."""
 
-    def __init__(self, spec: KernelSpec, path: Path, code: str) -> None:
-        library = ctypes.CDLL(str(path))
-        pytorch = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
-        borrowed = {"torch_parallel_for": "torch_parallel_for"}
-        for name in _SLEEF:
-            if f"sleef_{name}(" in code:
-                borrowed[f"sleef_{name}"] = f"Sleef_{name}f{_lanes()}_u10"
-        for ours, theirs in borrowed.items():
-            ctypes.c_void_p.in_dll(library, ours).value = ctypes.cast(pytorch[theirs], ctypes.c_void_p).value
+    def __init__(self, spec: KernelSpec, library: ctypes.CDLL) -> None:
         self._run = library.run
         self._pack = struct.Struct(f"{7 + 2 * len(spec.inputs + spec.outputs) + spec.parameters}q").pack
         self._sums = spec.parameters * spec.backward
