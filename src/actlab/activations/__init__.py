@@ -9,6 +9,7 @@ from actlab.activations import functional
 from actlab.activations.feed_forward import FeedForward
 from actlab.activations.formulas import *  # noqa: F403  Type checkers find the classes through this.
 from actlab.activations.modules import CLASSES, Activation, ActivationModule, reset_activations
+from actlab.activations.original import ORIGINAL
 from actlab.activations.registry import ActivationLike, get, names, resolve, restore, split_options
 from actlab.activations.user import activation
 from actlab.kernels.waiting import compile_seconds, wait_for_kernels
@@ -17,6 +18,7 @@ BUILTIN_EXPORTS = [*functional.function_names(), *(kind.__name__ for kind in CLA
 """The built-in functions and classes, which `actlab` exports too."""
 
 __all__ = [
+    "ORIGINAL",
     "Activation",
     "ActivationLike",
     "ActivationModule",

@@ -11,6 +11,7 @@ from actlab.activations import user
 from actlab.activations.constants import split_spec
 from actlab.activations.fingerprint import LENGTH
 from actlab.activations.modules import BUILTIN, CLASSES, Activation, ActivationModule, UserModule
+from actlab.activations.original import ORIGINAL
 from actlab.activations.probe import find_layout
 from actlab.common.user_code import load_object
 from actlab.errors import UsageError, unknown
@@ -99,6 +100,8 @@ def _find(given: Any) -> tuple[Activation, bool]:
             return known if known.gated else replace(known, name=given, builtin=False, overrides={}), False
         return user.define(loaded, given), False
     if given not in _named():
+        if given == ORIGINAL.name:
+            return ORIGINAL, True
         spelt = re.sub(r"squared?[ _-]?relu|relu[ _-]?squared?", "relu2", given.lower())
         raise unknown("activation", given, _named(), like=spelt)
     return _named()[given], True

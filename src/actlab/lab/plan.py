@@ -9,6 +9,7 @@ from inspect import signature
 from pathlib import Path
 from typing import Any
 
+from actlab.activations import ORIGINAL
 from actlab.errors import UsageError
 from actlab.lab.arms import Arm
 from actlab.lab.provenance.tracker import Tracker
@@ -79,6 +80,11 @@ class Plan:
     def spec(self, arm: Arm, study: Study) -> RunSpec:
         """The arm's test run with seed 0, from which all its other runs are made."""
         settings, task = self.settings, self.runner.task
+        if arm.activation is ORIGINAL and not task.has_original:
+            raise UsageError(
+                f"'original' is a model as its author wrote it, and the {self.setup['task']} task builds its "
+                "own. Use it with --run or --model, or name an activation, such as gelu."
+            )
         config = (
             tuning_config(task, arm, settings)
             if settings.tune

@@ -68,6 +68,8 @@ class Task(Protocol):
     """The default for the largest difference that counts as equivalent."""
     tracked: ClassVar[bool] = True
     """Whether the lab records the code and files that runs use. If not, `setup` must cover them."""
+    has_original: ClassVar[bool] = False
+    """Whether the model has activations of its own, so that `run` can be given `activations.ORIGINAL`."""
 
     @property
     def code(self) -> object:

@@ -28,6 +28,8 @@ _PURPOSES = {
 class FunctionTask(Task):
     """Your own training function, named with --train."""
 
+    has_original = True  # For a function that calls `swap`. Making a module of it is an error.
+
     def __init__(self, train: Callable[..., Any] | str, device: str, metric: str = "") -> None:
         self.script = None
         if isinstance(train, str):

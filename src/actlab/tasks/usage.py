@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from actlab.activations import Activation, ActivationModule, FeedForward, resolve
+from actlab.activations import ORIGINAL, Activation, ActivationModule, FeedForward, resolve
 from actlab.activations.modules import UserModule
 from actlab.common.user_code import monitoring
 from actlab.tasks.base import Trial
@@ -83,4 +83,5 @@ class ActivationProbe:
     def observed(self) -> dict[str, Any]:
         """The record's `observed` field."""
         state = "compiled" if self._compiled else "used by name" if self.factory.inspected else "never ran"
+        state = "original" if self.factory._activation is ORIGINAL else state
         return self._first_call or {"activation": state, "torch_seed": torch.initial_seed()}

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from actlab.activations import Activation, ActivationModule, resolve
+from actlab.activations import ORIGINAL, Activation, ActivationModule, resolve
 from actlab.activations.registry import ActivationLike
 from actlab.errors import UsageError
 from actlab.models.inspect import usage
@@ -51,7 +51,8 @@ def swap(
     keywords) shows how data flows where the model's code does not, and is used to check the result.
     """
     check_model(model, "swap")
-    new = resolve(activation)
+    if (new := resolve(activation)) is ORIGINAL:
+        return SwapResult(new.name, [], [])
     with keep_random_state(model):
         found = survey(model, calls=True)
         graph = _data_flow(model, found, example_input)
