@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from actlab.lab.api import report as report
     from actlab.lab.api import reproduce as reproduce
     from actlab.lab.api import train as train
+    from actlab.models.accelerate import accelerate as accelerate
     from actlab.models.sparsity import sparsity as sparsity
     from actlab.models.swap import SwapWarning as SwapWarning
     from actlab.models.swap import swap as swap
@@ -39,6 +40,7 @@ _EXPORTS = {
     "activation": "activations",
     "UsageError": "errors",
     "swap": "models.swap",
+    "accelerate": "models.accelerate",
     "watch": "models.watch",
     "sparsity": "models.sparsity",
     "SwapWarning": "models.swap",

@@ -1,0 +1,77 @@
+"""The products on a CPU: products.cpp.in, and the rules for when it beats PyTorch's dense ones."""
+
+import struct
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from actlab.kernels import cpu
+from actlab.kernels.program import DTYPES
+from actlab.models.accelerate.weights import UnitWeights
+
+_PROJECTION, _COMBINATION = struct.Struct("10q2d").pack, struct.Struct("8q").pack
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+@cache
+def is_emulated(dtype: torch.dtype) -> bool:
+    """Whether PyTorch multiplies such matrices with loops of its own, for want of instructions."""
+    name = DTYPES.get(dtype, "fp32")
+    native = getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported", bool)
+    return name != "fp32" and not native()
+
+
+def combine_in_fp32(hidden: Tensor, rows: Tensor, bias: Tensor | None) -> Tensor:
+    """`hidden @ rows + bias`. With this layout, PyTorch's emulated product is tens of times slower."""
+    flat, step = hidden.reshape(-1, len(rows)), max((1 << 20) // rows.shape[1], 1)
+    y = F.linear(flat[:, :step].float(), rows[:step].float().T, None if bias is None else bias.float())
+    for start in range(step, len(rows), step):
+        y.addmm_(flat[:, start : start + step].float(), rows[start : start + step].float())
+    return y.to(hidden.dtype).view(*hidden.shape[:-1], rows.shape[1])
+
+
+class Products:
+    """Inputs are contiguous, and shaped (..., width) or (..., units)."""
+
+    most_projected = 4
+    """Tokens. Beyond that a dense product is limited by arithmetic, which the screen does not save."""
+    most_combined = 32
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        if reason := cpu.missing():
+            raise RuntimeError(reason)
+        self._library = cpu.load(
+            cpu.fill(Path(__file__).with_name("products.cpp.in"), dtype, element=DTYPES[dtype])
+        )
+        # How many times over the kernel may read the weight's size before a dense product is quicker.
+        self._passes = 8 if is_emulated(dtype) else 1
+
+    def pays(self, weight: Tensor) -> bool:
+        return True
+
+    def project(self, x: Tensor, weights: UnitWeights, bias: Tensor | None, factor: Tensor | None) -> Tensor:
+        """`x @ rows.T + bias`. It may give 0 where `factor` is 0 or, without one, for a negative value."""
+        units, width = weights.rows.shape
+        y = x.new_empty((*x.shape[:-1], units))
+        codes = weights.codes if factor is None else None
+        addresses = map(_address, (x, weights.rows, bias, factor, codes, weights.bounds, y))
+        limits = weights.largest_input, weights.largest_bias
+        if self._library.project(_PROJECTION(x.numel() // width, units, width, *addresses, *limits)):
+            raise RuntimeError("A sparse product could not get its memory or its threads.")
+        return y
+
+    def combine(self, hidden: Tensor, weights: UnitWeights, bias: Tensor | None) -> Tensor | None:
+        """`hidden @ rows + bias`, or None if `hidden` is too dense."""
+        units, width = weights.rows.shape
+        y = hidden.new_empty((*hidden.shape[:-1], width))
+        sizes = hidden.numel() // units, units, width, self._passes * units
+        status = self._library.combine(_COMBINATION(*sizes, *map(_address, (hidden, weights.rows, bias, y))))
+        if status > 0:
+            raise RuntimeError("A sparse product could not get its memory or its threads.")
+        return None if status else y
