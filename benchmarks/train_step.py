@@ -44,7 +44,7 @@ def text_trainer(activation, options, preset, device, plain):
     task, trial = TextTask(preset=preset, device=device), Trial(0, device)
     recipe = task.recipe_for(activation, options)
     dtype = torch.float32 if plain and device == "cpu" else task.dtype
-    engine = text.TextEngine(activation, recipe, device, dtype)
+    engine = text.TextEngine(activation, recipe, device, dtype, plain)
     return text.TextTrainer(engine, recipe, task.on_device(trial), trial)
 
 

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import actlab
 from actlab.activations import compile_seconds, eligible, fused, wait_for_kernels
-from actlab.kernels import cache, cpu, gpu, launch, layout
+from actlab.kernels import cache, cpu, gpu, launch, layout, library
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or bool(cpu.missing()), reason="needs Linux and a C++ compiler"
@@ -94,9 +94,9 @@ def test_many_tiles_with_ragged_edges(name, path):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("lanes", [lanes for lanes in (4, 8, 16) if lanes <= cpu._lanes()])
+@pytest.mark.parametrize("lanes", [lanes for lanes in (4, 8, 16) if lanes <= library.lanes()])
 def test_every_16_bit_value_is_rounded_as_in_pytorch(dtype, lanes, monkeypatch):
-    monkeypatch.setattr(cpu, "_lanes", lambda: lanes)
+    monkeypatch.setattr(library, "lanes", lambda: lanes)
     monkeypatch.setattr(launch, "_slots", {})
     x = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
     with wait_for_kernels():
@@ -185,7 +185,7 @@ def test_the_disk_cache_is_shared_and_used(cold, x, tmp_path, monkeypatch):
     with ThreadPoolExecutor(2) as pool:
         assert all(pool.map(lambda build: build(), [cpu.prepare(spec, None)[1] for _ in range(2)]))
     assert len(list(tmp_path.iterdir())) == 1
-    monkeypatch.setattr(cpu, "compiler", lambda: ["false"])
+    monkeypatch.setattr(library, "compiler", lambda: ["false"])
     actlab.relu2(x)
     assert ready() == 1
 
@@ -219,7 +219,7 @@ def test_a_failed_build_keeps_no_tensor_alive(step, cold, monkeypatch):
         raise RuntimeError("out of luck")
 
     monkeypatch.setattr(cpu, "missing", lambda: None)
-    monkeypatch.setattr(cpu, step, fail)
+    monkeypatch.setattr(library if step == "compiler" else cpu, step, fail)
     x = torch.randn(300, 301, requires_grad=True).exp()
     with wait_for_kernels(), pytest.warns(RuntimeWarning, match="out of luck"):
         actlab.relu2(x)
@@ -245,7 +245,7 @@ def test_the_cache_is_private(monkeypatch, tmp_path):
     ],
 )
 def test_falls_back_and_says_so_once(target, replacement, reason, cold, x, monkeypatch):
-    monkeypatch.setattr(cpu, target, replacement)
+    monkeypatch.setattr(library if target == "compiler" else cpu, target, replacement)
     with wait_for_kernels(), pytest.warns(RuntimeWarning, match=reason) as said:
         [assert_relu2(x) for _ in range(2)]
     assert (len(said), ready()) == (1, 0)

@@ -1,9 +1,17 @@
+import sys
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from actlab.tasks.vision import fourier, network, winograd
+from actlab.kernels import cpu
+from actlab.tasks.vision import network
+from actlab.tasks.vision.cpu import fourier, winograd
+
+needs_kernels = pytest.mark.skipif(
+    sys.platform != "linux" or bool(cpu.missing()), reason="needs Linux and a C++ compiler"
+)
 
 
 def results(convolve, x, weight, pool):
@@ -13,24 +21,40 @@ def results(convolve, x, weight, pool):
     return y, *torch.autograd.grad(y, [x, weight], grad.to(y.dtype))
 
 
-def sample(count, side, inputs, outputs):
+def sample(count, side, inputs, outputs, size=3):
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(count, side, side, inputs, generator=generator, dtype=torch.float64).permute(0, 3, 1, 2)
-    return x, torch.randn(outputs, inputs, 3, 3, generator=generator, dtype=torch.float64)
+    return x, torch.randn(outputs, inputs, size, size, generator=generator, dtype=torch.float64)
 
 
-@settings(max_examples=40)
-@given(count=st.integers(1, 5), side=st.integers(2, 33), inputs=st.sampled_from([33, 48]), pool=st.booleans())
-def test_winograd_is_the_plain_convolution_at_any_size(count, side, inputs, pool):
-    x, weight = sample(count, side, inputs, 40)
+@needs_kernels
+@settings(max_examples=60)
+@given(
+    count=st.integers(1, 5),
+    side=st.integers(2, 33),
+    channels=st.sampled_from([(16, 16), (48, 32), (16, 48)]),
+    kind=st.sampled_from([(3, False), (3, True), (2, True)]),
+)
+def test_winograd_is_the_plain_convolution_at_any_size(count, side, channels, kind):
+    assert_winograd_is_plain(*sample(count, side, *channels, kind[0]), kind[1])
+
+
+@needs_kernels
+@pytest.mark.parametrize(("inputs", "outputs"), [(24, 8), (4, 20), (40, 12), (264, 280), (6, 16), (16, 7)])
+def test_winograd_takes_any_number_of_channels(inputs, outputs):
+    assert_winograd_is_plain(*sample(3, 7, inputs, outputs), True)
+
+
+def assert_winograd_is_plain(x, weight, pool):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(winograd, "CHUNK", 20_000)  # several chunks, the last one short
-        found = results(winograd.convolve, x, weight, pool)
-    assert "_Convolution" in found[0].grad_fn.name()
-    torch.testing.assert_close(found, results(network.convolve, x, weight, pool))
+        patch.setattr(winograd, "TILES", 2)  # several chunks, the last one short
+        found = results(winograd.convolve, x.float(), weight.float(), pool)
+    for ours, exact in zip(found, results(network.convolve, x, weight, pool), strict=True):
+        torch.testing.assert_close(ours.double(), exact, rtol=0, atol=3e-4 * exact.abs().max().item())
     assert found[0].is_contiguous(memory_format=torch.channels_last)
 
 
+@needs_kernels
 @pytest.mark.parametrize(
     ("side", "inputs", "outputs"), [(31, 24, 64), (15, 64, 64), (7, 256, 256), (3, 256, 256)]
 )

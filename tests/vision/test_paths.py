@@ -11,7 +11,7 @@ from actlab.activations import resolve
 from actlab.tasks import devices, graphed
 from actlab.tasks.base import Trial
 from actlab.tasks.engine import Step
-from actlab.tasks.vision import fourier
+from actlab.tasks.vision.cpu import fourier
 from actlab.tasks.vision.engine import VisionEngine
 from actlab.tasks.vision.optimiser import ACTIVATIONS
 from actlab.tasks.vision.task import VisionTask, precision

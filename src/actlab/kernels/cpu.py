@@ -2,15 +2,9 @@
 
 import ctypes
 import math
-import os
-import platform
 import re
-import shlex
-import shutil
 import struct
-import subprocess
 from collections.abc import Callable
-from functools import cache
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -18,14 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from actlab.kernels import cache as disk
+from actlab.kernels import library
 from actlab.kernels.calculus import EXPANSIONS, short_erf, small_expm1
 from actlab.kernels.expr import node
 from actlab.kernels.program import DTYPES, INFIX, Kernel, KernelSpec, emit
 
 _TILE = 16384
-_SLEEF = ("log", "sin", "cos")
-_SYNTAX = INFIX | {name: f"sleef_{name}({{}})" for name in _SLEEF}
+_SYNTAX = INFIX | {name: f"sleef_{name}({{}})" for name in library.SLEEF}
 _SYNTAX |= {"where": "{} ? {} : {}", "abs": "absolute({})", "sqrt": "root({})"}
 _SYNTAX |= {"fma": "fused({}, {}, {})", "ldexp": "scaled({}, {})"}
 
@@ -42,50 +35,27 @@ def _exp(x: Any) -> Any:
 _RULES = {**EXPANSIONS, "exp": _exp, "erf": short_erf}
 
 
-@cache
-def compiler() -> list[str]:
-    """The command that runs the C++ compiler; empty without one."""
-    for candidate in (os.environ.get("CXX", ""), "c++", "g++", "clang++"):
-        command = shlex.split(candidate)
-        if command and shutil.which(command[0]):
-            return command
-    return []
-
-
 def missing() -> str | None:
-    return None if compiler() else "no C++ compiler was found; install g++ or set CXX"
+    return None if library.compiler() else "no C++ compiler was found; install g++ or set CXX"
 
 
-def _lanes() -> int:
-    """How many fp32 values a vector holds."""
-    return {"AVX2": 8, "AVX512": 16}.get(torch.backends.cpu.get_cpu_capability(), 4)
-
-
-def _flags() -> list[str]:
-    # Not -march=native, since machines can share a home folder. No contraction, so that an element's result
-    # does not depend on its place in a row.
-    common = ["-std=c++17", "-O2", "-ftree-vectorize", "-ffp-contract=off", "-fno-math-errno"]
-    common += ["-fno-exceptions", "-fPIC", "-shared", "-nostdlib"]
-    avx2, avx512 = ["-mavx2", "-mfma", "-mf16c"], ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-    return common + {4: [], 8: avx2, 16: avx2 + avx512}[_lanes()]
-
-
-def _constant(value: float) -> str:
+def constant(value: float) -> str:
     special = {"inf": "__builtin_inff()", "-inf": "-__builtin_inff()", "nan": '__builtin_nanf("")'}
     return f"all({special.get(repr(value)) or value.hex() + 'f'})"
 
 
 def _interleave(body: list[str], ways: int) -> list[str]:
     """The body for several vectors at once, line by line: a long formula otherwise waits on itself."""
-    local = "|".join(["col", *re.findall(r"const \w+ (\w+) =", "".join(body))])
-    lines = [f"const long col_{way} = col + {way} * LANES;" for way in range(ways)]
-    return lines + [
-        re.sub(rf"(?<![.\w])({local})\b", rf"\1_{way}", line) for line in body for way in range(ways)
+    local = "|".join(re.findall(r"const \w+ (\w+) =", "".join(body)))
+    return [
+        re.sub(rf"(?<![.\w])({local})\b", rf"\1_{way}", line).replace("WAY", str(way))
+        for line in body
+        for way in range(ways)
     ]
 
 
 def source(spec: KernelSpec) -> str:
-    program = emit(spec, _RULES, _SYNTAX, _constant, "const auto {} = {};")
+    program = emit(spec, _RULES, _SYNTAX, constant, "const auto {} = {};")
     tensors, parameters = spec.inputs + spec.outputs, [f"p{index}" for index in range(spec.parameters)]
 
     def address(tensor: str, half: int) -> str:
@@ -116,16 +86,36 @@ def source(spec: KernelSpec) -> str:
         Path(__file__).with_name("loop.cpp.in"),
         spec.dtype,
         **{key: "\n".join(lines) for key, lines in {**parts, "body": body}.items()},
-        interleaved="\n".join(_interleave(body, ways)),
+        interleaved="\n".join(_interleave(["const long col = start + WAY * LANES;", *body], ways)),
         ways=ways,
     )
 
 
 def fill(template: Path, dtype: torch.dtype, **values: object) -> str:
-    """A template with its `$names` filled in, after the vector types and functions for `dtype`."""
-    files = (Path(__file__).with_name("vectors.cpp.in"), template)
-    text = "\n".join(file.read_text(encoding="utf-8") for file in files)
-    return Template(text).substitute(values, lanes=_lanes(), half=int(dtype == torch.float16))
+    """A kernel's source with its `$names` filled in. `$dtype` is that type's name in vectors.cpp.in."""
+    return Template(template.read_text(encoding="utf-8")).substitute(values, dtype=DTYPES[dtype])
+
+
+def load(code: str) -> ctypes.CDLL:
+    """The library for a source from `fill`, with the widest vectors. It is compiled unless it is on disk."""
+    return library.Library(code, library.lanes()).loaded
+
+
+def inline_function(name: str, spec: KernelSpec, ways: int) -> str:
+    """The spec as a function for other kernels to call, on `ways` vectors at once.
+
+    It is `name(xs, gs, ps, results, sums)`. All but the parameters `ps` are indexed by vector first. `gs` and
+    a forward `results` then have each half, a backward `results` has dx, and `sums` the gradients of `ps`.
+    """
+    program = emit(spec._replace(per_column=True), _RULES, _SYNTAX, constant, "const auto {} = {};")
+    body = [f"const Floats {x} = {of}s[WAY]{f'[{half}]' * (of == 'g')};" for x, of, half in program.loads]
+    body += program.body
+    body += [f"results[WAY][{half}] = {value};" for value, _, half in program.stores]
+    body += [f"sums[WAY][{index}] = {value};" for index, value in enumerate(program.sums)]
+    lines = [f"const Floats p{index} = ps[{index}];" for index in range(spec.parameters)]
+    lines += [*program.setup, *_interleave(body, ways)]
+    arguments = "const Floats* xs, const G* gs, const Floats* ps, G* results, S* sums"
+    return "\n".join([f"template <class G, class S> INLINE void {name}({arguments}) {{", *lines, "}"])
 
 
 def variant(rows: int, cols: int, tensors: list[Tensor], steps: list[int]) -> None:
@@ -134,47 +124,20 @@ def variant(rows: int, cols: int, tensors: list[Tensor], steps: list[int]) -> No
 
 def prepare(spec: KernelSpec, variant: None) -> tuple[Kernel | None, Callable[[], Kernel]]:
     """The kernel if it is on disk, and the slow step that makes it."""
-    code = source(spec)
+    code = library.Library(source(spec), library.lanes())
 
     def build() -> Kernel:
-        return Loop(spec, load(code))
+        code.build()
+        return Loop(spec, code)
 
-    return build() if disk.is_intact(_path(code)) else None, build
-
-
-def _path(code: str) -> Path:
-    return disk.path_for(f"{platform.machine()} {_flags()}\n{code}", ".so")
-
-
-def load(code: str) -> ctypes.CDLL:
-    """The library for a source from `fill`, linked to PyTorch's. It is compiled unless it is on disk."""
-
-    def write(draft: Path) -> None:
-        command = [*compiler(), *_flags(), "-x", "c++", "-", "-lgcc", "-o", str(draft)]
-        done = subprocess.run(command, input=code, capture_output=True, text=True, errors="replace")
-        if done.returncode:
-            errors = [line for line in done.stderr.splitlines() if "error" in line]
-            raise RuntimeError(f"{command[0]} failed: {errors[0] if errors else done.stderr[-200:]}")
-        disk.seal(draft)
-
-    if not disk.is_intact(path := _path(code)):
-        disk.publish(path, write)
-    library = ctypes.CDLL(str(path))
-    pytorch = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
-    borrowed = {"torch_parallel_for": "torch_parallel_for"}
-    for name in _SLEEF:
-        if f"sleef_{name}(" in code:
-            borrowed[f"sleef_{name}"] = f"Sleef_{name}f{_lanes()}_u10"
-    for ours, theirs in borrowed.items():
-        ctypes.c_void_p.in_dll(library, ours).value = ctypes.cast(pytorch[theirs], ctypes.c_void_p).value
-    return library
+    return Loop(spec, code) if code.is_built() else None, build
 
 
 class Loop:
     """A loaded kernel."""
 
-    def __init__(self, spec: KernelSpec, library: ctypes.CDLL) -> None:
-        self._run = library.run
+    def __init__(self, spec: KernelSpec, code: library.Library) -> None:
+        self._run = code.loaded.run
         self._pack = struct.Struct(f"{7 + 2 * len(spec.inputs + spec.outputs) + spec.parameters}q").pack
         self._sums = spec.parameters * spec.backward
         self._per_column = spec.per_column

@@ -7,7 +7,9 @@ from torch import Tensor
 
 from actlab.activations import Activation
 from actlab.tasks.engine import Engine
-from actlab.tasks.optimiser import Optimiser, nesterov, orthogonalise
+from actlab.tasks.kernels import CpuKernels, has_hooks
+from actlab.tasks.optimiser import Optimiser, nesterov
+from actlab.tasks.text import cpu
 from actlab.tasks.text.network import Network
 from actlab.tasks.text.recipe import Recipe
 
@@ -52,7 +54,7 @@ class MuonAndAdam(Optimiser):
             else:
                 size = self.squares[index].lerp_(grad * grad, 1 - BETAS[1]).sqrt()
                 parameter.sub_(rates[ADAM] * velocity.lerp_(grad, 1 - BETAS[0]) / (size + 1e-8))
-        for matrix, direction in zip(matrices, orthogonalise(directions, self.dtype), strict=True):
+        for matrix, direction in zip(matrices, self.orthogonalise(directions), strict=True):
             # A taller matrix takes a longer step, so that each output moves as far whatever the hidden width.
             matrix.sub_(rates[MUON] * max(1, len(matrix) / matrix.shape[1]) ** 0.5 * direction.float())
 
@@ -60,13 +62,21 @@ class MuonAndAdam(Optimiser):
 class TextEngine(Engine):
     network: Network
 
-    def __init__(self, activation: Activation, recipe: Recipe, device: str, dtype: torch.dtype) -> None:
+    def __init__(
+        self, activation: Activation, recipe: Recipe, device: str, dtype: torch.dtype, plain: bool = False
+    ) -> None:
         super().__init__(device, dtype)
         self.network = Network(activation, recipe).to(device)
         self.optimiser = MuonAndAdam(self.network, recipe, device, dtype)
         self.device_type = torch.device(device).type
+        self.kernels = CpuKernels(device == "cpu" and dtype == torch.float32 and not plain)
 
     def logits(self, *inputs: Tensor) -> Tensor:
+        if self.kernels.usable:
+            self.optimiser.cpu_kernels = self.kernels.load(None, cpu.libraries)
+        if self.kernels.usable and not has_hooks(self.network):
+            self.execution_mode = "C++ attention"
+            return cpu.logits(self.network, *inputs)
         if self.dtype == torch.float32:
             return self.network(*inputs)
         # A CUDA graph allows no cache.

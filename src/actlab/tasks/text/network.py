@@ -9,7 +9,7 @@ from actlab.tasks.seeds import stream
 from actlab.tasks.text.recipe import HEAD_WIDTH, Recipe
 
 
-def _norm(x: Tensor) -> Tensor:
+def norm(x: Tensor) -> Tensor:
     return F.layer_norm(x, x.shape[-1:])
 
 
@@ -22,6 +22,15 @@ def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return future.add(query @ key.mT, alpha=HEAD_WIDTH**-0.5).softmax(-1) @ value
 
 
+def rotate_and_attend(qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """From queries, keys and values (count, length, 3 x width) to the outputs (count, length, width)."""
+    query, key, value = qkv.unflatten(-1, (3, -1, HEAD_WIDTH)).unbind(2)
+    cos, sin = cos.to(value.dtype), sin.to(value.dtype)
+    query, key = (each * cos + each.roll(HEAD_WIDTH // 2, -1) * sin for each in (query, key))
+    mixed = attend(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2))
+    return mixed.transpose(1, 2).flatten(2)
+
+
 class Attention(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -29,11 +38,7 @@ class Attention(nn.Module):
         self.out = nn.Linear(width, width, bias=False)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        query, key, value = self.qkv(x).unflatten(-1, (3, -1, HEAD_WIDTH)).unbind(2)
-        cos, sin = cos.to(value.dtype), sin.to(value.dtype)
-        query, key = (each * cos + each.roll(HEAD_WIDTH // 2, -1) * sin for each in (query, key))
-        mixed = attend(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2))
-        return self.out(mixed.transpose(1, 2).flatten(2))
+        return self.out(rotate_and_attend(self.qkv(x), cos, sin))
 
 
 class Block(nn.Module):
@@ -44,8 +49,8 @@ class Block(nn.Module):
         self.feed_forward = FeedForward(recipe.width, hidden, activation, gated=recipe.gated, bias=False)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        x = x + self.attention(_norm(x), cos, sin)
-        return x + self.feed_forward(_norm(x))
+        x = x + self.attention(norm(x), cos, sin)
+        return x + self.feed_forward(norm(x))
 
 
 class Network(nn.Module):
@@ -93,4 +98,4 @@ class Network(nn.Module):
         x, length = self.embedding(text), text.shape[1]
         for block in self.blocks:
             x = block(x, self.cos[:length], self.sin[:length])
-        return self.head(_norm(x))
+        return self.head(norm(x))

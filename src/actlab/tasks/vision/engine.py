@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from actlab.activations import Activation
 from actlab.tasks.devices import has_bf16
 from actlab.tasks.engine import Engine, FastPath, Step
-from actlab.tasks.vision import fourier, network, winograd
+from actlab.tasks.kernels import CpuKernels, has_hooks
+from actlab.tasks.vision import network
 from actlab.tasks.vision.augment import jitter, move, resize
+from actlab.tasks.vision.cpu import forward, fourier, winograd
 from actlab.tasks.vision.network import Network
 from actlab.tasks.vision.optimiser import MuonAndSGD
 from actlab.tasks.vision.recipe import Recipe
@@ -48,10 +50,11 @@ class VisionEngine(Engine):
     ) -> None:
         super().__init__(device, dtype)
         convolve: network.Convolve = network.convolve
-        if device == "cpu" and not plain:
-            convolve, self.execution_mode = (
-                (winograd.convolve, "Winograd") if dtype == torch.float32 else (fourier.convolve, "Fourier")
-            )
+        self.kernels = CpuKernels(device == "cpu" and not plain)
+        if device == "cpu" and not plain and dtype != torch.float32:
+            convolve, self.execution_mode = fourier.convolve, "Fourier"
+        elif self.kernels.usable:
+            convolve, self.execution_mode = winograd.convolve, "Winograd"
         # On Apple GPUs, batch norm's gradient is wrong for channels-last maps (pytorch/pytorch#175189).
         self.layout = torch.contiguous_format if device == "mps" else torch.channels_last
         self.network = Network(activation, recipe, classes, convolve)
@@ -77,8 +80,20 @@ class VisionEngine(Engine):
     def logits(self, *inputs: Tensor) -> Tensor:
         pixels, moves, *light = inputs
         pixels = resize(jitter(pixels, *light) if light else pixels, self.side(pixels))
+        if self.kernels.usable and self._load_kernels(pixels.shape[1]) and not has_hooks(self.network):
+            return forward.logits(self.network, pixels, moves, self.dtype).float()
         images = self.network.normalise(move(pixels, moves))
         return self.network(images.to(self.dtype).contiguous(memory_format=self.layout)).float()
+
+    def _load_kernels(self, side: int) -> bool:
+        usable = self.kernels.load(side, lambda: forward.libraries(self.network, side, self.dtype))
+        self.optimiser.cpu_kernels = usable
+        if not usable and self.execution_mode == "Winograd":
+            self.execution_mode = "plain"
+            for module in self.network.modules():
+                if isinstance(module, network.Conv):
+                    module.convolve = network.convolve
+        return usable
 
     def fast_path(self, example: Step) -> FastPath:
         """Triton kernels on NVIDIA GPUs from Ampere on, if 32-bit offsets reach across the largest map."""

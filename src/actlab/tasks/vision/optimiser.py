@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from actlab.tasks.optimiser import Optimiser, nesterov, orthogonalise
+from actlab.tasks.optimiser import Optimiser, nesterov
 from actlab.tasks.vision.network import Conv, Head, Network, Norm, Shortcut, Whitening
 from actlab.tasks.vision.recipe import Recipe
 
@@ -61,6 +61,8 @@ class MuonAndSGD(Optimiser):
                 parameter.sub_(rates[part, kind, 0] * direction.sign())
             else:
                 parameter.sub_(rates[part, kind, 0] * direction)
-        for (weight, rate), direction in zip(filters, orthogonalise(directions, self.dtype), strict=True):
-            rescaled = weight * (math.sqrt(len(weight)) / torch.linalg.vector_norm(weight))
+        for (weight, rate), direction in zip(filters, self.orthogonalise(directions), strict=True):
+            # Filter by filter, since one long sum would depend on the number of threads.
+            size = torch.linalg.vector_norm(torch.linalg.vector_norm(weight, dim=(1, 2, 3)))
+            rescaled = weight * (math.sqrt(len(weight)) / size)
             weight.copy_(rescaled - rate * direction.reshape(weight.shape).to(weight.dtype))

@@ -1,0 +1,58 @@
+"""Batched fp32 matrix products on a CPU, at nearly full speed on matrices too small for a BLAS library."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from actlab.kernels.library import Library, lanes, source_beside
+
+
+def source() -> str:
+    """For other kernels to use its `multiply`."""
+    return source_beside(__file__, "matmul.cpp")
+
+
+@cache
+def library(width: int) -> Library:
+    return Library(f"#define MATMUL\n{source()}", width)
+
+
+def matmul(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> None:
+    """Writes or adds (batch, rows, depth) @ (batch, depth, columns) to `out`.
+
+    The columns must be a multiple of 4, and adjacent in `b` and `out`. No result depends on the number of
+    threads, nor on how a sum over the depth is split between calls.
+    """
+    (batch, rows, depth), columns = a.shape, b.shape[2]
+    matrices = a, *a.stride(), b, *b.stride()[:2], out, *out.stride()[:2]
+    library(lanes(columns)).call(
+        "matmul", *matrices, batch, rows, columns, depth, add, torch.get_num_threads()
+    )
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`, for fp32 matrices."""
+    if lanes(b.shape[1]) < 4:
+        return a @ b
+    out = a.new_empty(len(a), b.shape[1])
+    matmul(a[None], b.contiguous()[None], out[None])
+    return out
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return product(x, weight.T)
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> Any:  # type: ignore[override]
+        (x, weight), (for_x, for_weight) = ctx.saved_tensors, ctx.needs_input_grad
+        return product(g, weight) if for_x else None, product(g.T, x) if for_weight else None
+
+
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    """`F.linear` without a bias."""
+    return _Linear.apply(x.flatten(0, -2), weight).unflatten(0, x.shape[:-1])
