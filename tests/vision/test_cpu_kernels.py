@@ -120,3 +120,15 @@ def test_without_a_working_compiler_the_plain_network_trains(command, reason, re
     assert [reason in str(warning.message) for warning in caught] == [True]
     assert engines[0].execution_mode == "plain"
     torch.testing.assert_close(*(engine.network.state_dict() for engine in engines), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["gelu", torch.nn.RReLU])
+def test_hooks_see_each_step_once_and_change_no_bit(name, recipe, start):
+    engines, seen = [engine_for(name, recipe) for _ in range(2)], []
+    engines[0].network.group2.act1.register_forward_hook(lambda *_: seen.append(None))
+    for engine in engines:
+        step = start(engine)
+        torch.manual_seed(0)
+        engine.step(step), engine.step(step)
+    assert len(seen) == 2
+    torch.testing.assert_close(*(engine.network.state_dict() for engine in engines), rtol=0, atol=0)

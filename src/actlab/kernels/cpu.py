@@ -13,23 +13,35 @@ import torch
 from torch import Tensor
 
 from actlab.kernels import library
-from actlab.kernels.calculus import EXPANSIONS, short_erf, small_expm1
-from actlab.kernels.expr import node
+from actlab.kernels.calculus import EXPANSIONS, polynomial, short_erf, small_expm1
+from actlab.kernels.expr import node, where
 from actlab.kernels.program import DTYPES, INFIX, Kernel, KernelSpec, emit
 
 _TILE = 16384
+_ROUNDER = 1.5 * 2**23
+"""Added to an fp32 value, it leaves the nearest whole number in the last bits."""
 _SYNTAX = INFIX | {name: f"sleef_{name}({{}})" for name in library.SLEEF}
 _SYNTAX |= {"where": "{} ? {} : {}", "abs": "absolute({})", "sqrt": "root({})"}
-_SYNTAX |= {"fma": "fused({}, {}, {})", "ldexp": "scaled({}, {})"}
+_SYNTAX |= {"fma": "fused({}, {}, {})", "ldexp": "scaled({}, {})", "as_exponent": "(Floats)((Bits){} << 23)"}
 
 
 def _exp(x: Any) -> Any:
     """2^k · e^r, with k whole and r small. ln 2 is taken in two parts, the first exact in fp32."""
+    if x.op == "neg" and x.args[0].op == "mul" and x.args[0].args[0] is x.args[0].args[1]:
+        return _gaussian(x.args[0])
     x = x.clamp(-105, 89)
-    rounder, coarse = 1.5 * 2**23, 355 / 512
-    k = node("fma", x, 1 / math.log(2), rounder) - rounder
+    coarse = 355 / 512
+    k = node("fma", x, 1 / math.log(2), _ROUNDER) - _ROUNDER
     r = node("fma", k, coarse - math.log(2), node("fma", k, -coarse, x))
     return node("ldexp", small_expm1(r) + 1, k)
+
+
+def _gaussian(square: Any) -> Any:
+    """exp(-square), as GELU needs it, in half the steps: it cannot overflow, and a subnormal result is 0."""
+    exponent = node("fma", square, -1 / math.log(2), _ROUNDER + 127)
+    r = node("fma", exponent - (_ROUNDER + 127), math.log(2), square)
+    series = polynomial(r, [(-1) ** n / math.factorial(n) for n in range(7)])
+    return where(square > 87, 0, series * node("as_exponent", exponent))
 
 
 _RULES = {**EXPANSIONS, "exp": _exp, "erf": short_erf}

@@ -51,7 +51,7 @@ def source_beside(module_file: str, name: str) -> str:
 
 
 class Library:
-    """`code`, after vectors.cpp.in with vectors of `width` values: 4, 8 or 16. It is built when first needed."""
+    """`code`, after vectors.cpp.in with vectors of 4, 8 or 16 values. It is built when first needed."""
 
     def __init__(self, code: str, width: int) -> None:
         self._code = f"#define LANES {width}\n{source_beside(__file__, 'vectors.cpp.in')}\n{code}"

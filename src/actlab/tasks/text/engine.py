@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from actlab.activations import Activation
-from actlab.tasks.engine import Engine
-from actlab.tasks.kernels import CpuKernels, has_hooks
+from actlab.tasks.kernels import KernelEngine
 from actlab.tasks.optimiser import Optimiser, nesterov
 from actlab.tasks.text import cpu
 from actlab.tasks.text.network import Network
@@ -59,22 +58,19 @@ class MuonAndAdam(Optimiser):
             matrix.sub_(rates[MUON] * max(1, len(matrix) / matrix.shape[1]) ** 0.5 * direction.float())
 
 
-class TextEngine(Engine):
+class TextEngine(KernelEngine):
     network: Network
 
     def __init__(
         self, activation: Activation, recipe: Recipe, device: str, dtype: torch.dtype, plain: bool = False
     ) -> None:
-        super().__init__(device, dtype)
+        super().__init__(device, dtype, dtype == torch.float32 and not plain)
         self.network = Network(activation, recipe).to(device)
         self.optimiser = MuonAndAdam(self.network, recipe, device, dtype)
         self.device_type = torch.device(device).type
-        self.kernels = CpuKernels(device == "cpu" and dtype == torch.float32 and not plain)
 
     def logits(self, *inputs: Tensor) -> Tensor:
-        if self.kernels.usable:
-            self.optimiser.cpu_kernels = self.kernels.load(None, cpu.libraries)
-        if self.kernels.usable and not has_hooks(self.network):
+        if self.kernels and self.kernels_ready(None, cpu.libraries):
             self.execution_mode = "C++ attention"
             return cpu.logits(self.network, *inputs)
         if self.dtype == torch.float32:

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from actlab.activations import Activation
 from actlab.tasks.devices import has_bf16
-from actlab.tasks.engine import Engine, FastPath, Step
-from actlab.tasks.kernels import CpuKernels, has_hooks
+from actlab.tasks.engine import FastPath, Step
+from actlab.tasks.kernels import KernelEngine
 from actlab.tasks.vision import network
 from actlab.tasks.vision.augment import jitter, move, resize
 from actlab.tasks.vision.cpu import forward, fourier, winograd
@@ -30,7 +30,7 @@ class Stage(NamedTuple):
     """How many of `Network.parts` have stopped training. Their norms use the running statistics."""
 
 
-class VisionEngine(Engine):
+class VisionEngine(KernelEngine):
     """Its inputs are raw pixels, their moves and, with jitter, their changes of light: see `augment`.
 
     The path is chosen by rule, never by a timing.
@@ -48,12 +48,11 @@ class VisionEngine(Engine):
         dtype: torch.dtype,
         plain: bool = False,
     ) -> None:
-        super().__init__(device, dtype)
+        super().__init__(device, dtype, not plain)
         convolve: network.Convolve = network.convolve
-        self.kernels = CpuKernels(device == "cpu" and not plain)
         if device == "cpu" and not plain and dtype != torch.float32:
             convolve, self.execution_mode = fourier.convolve, "Fourier"
-        elif self.kernels.usable:
+        elif self.kernels:
             convolve, self.execution_mode = winograd.convolve, "Winograd"
         # On Apple GPUs, batch norm's gradient is wrong for channels-last maps (pytorch/pytorch#175189).
         self.layout = torch.contiguous_format if device == "mps" else torch.channels_last
@@ -80,20 +79,21 @@ class VisionEngine(Engine):
     def logits(self, *inputs: Tensor) -> Tensor:
         pixels, moves, *light = inputs
         pixels = resize(jitter(pixels, *light) if light else pixels, self.side(pixels))
-        if self.kernels.usable and self._load_kernels(pixels.shape[1]) and not has_hooks(self.network):
+        side = pixels.shape[1]
+        if self.kernels and self.kernels_ready(
+            side, lambda: forward.libraries(self.network, side, self.dtype)
+        ):
             return forward.logits(self.network, pixels, moves, self.dtype).float()
         images = self.network.normalise(move(pixels, moves))
         return self.network(images.to(self.dtype).contiguous(memory_format=self.layout)).float()
 
-    def _load_kernels(self, side: int) -> bool:
-        usable = self.kernels.load(side, lambda: forward.libraries(self.network, side, self.dtype))
-        self.optimiser.cpu_kernels = usable
-        if not usable and self.execution_mode == "Winograd":
+    def give_up_kernels(self) -> None:
+        super().give_up_kernels()
+        if self.execution_mode == "Winograd":
             self.execution_mode = "plain"
             for module in self.network.modules():
                 if isinstance(module, network.Conv):
                     module.convolve = network.convolve
-        return usable
 
     def fast_path(self, example: Step) -> FastPath:
         """Triton kernels on NVIDIA GPUs from Ampere on, if 32-bit offsets reach across the largest map."""
