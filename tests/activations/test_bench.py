@@ -9,7 +9,7 @@ import actlab
 from actlab.cli.bench import bench as command
 from actlab.tools.bench import peers as bench_peers
 from actlab.tools.bench import timing as bench
-from actlab.tools.bench.result import Benchmark, Row
+from actlab.tools.bench.result import Benchmark, Timing
 
 
 @pytest.fixture
@@ -46,7 +46,9 @@ def test_a_peer_that_fails_is_noted(run, monkeypatch):
 
 
 def test_the_table_compares_with_the_best_peer_and_keeps_names_as_text():
-    row = Row("[bold]x", "activation", (2, 3), {"actlab": 10, "plain": 30, "compile": 20, "liger": 15}, {}, 9)
+    row = Timing(
+        "[bold]x", "activation", (2, 3), {"actlab": 10, "plain": 30, "compile": 20, "liger": 15}, {}, 9
+    )
     (line,) = (line for line in str(Benchmark("GPU", "2", "bf16", [row], [])).splitlines() if "2x3" in line)
     assert line.split() == ["[bold]x", "2x3", "10", "30", "20", "15", "3.00x", "1.50x", "90%"]
 
@@ -67,3 +69,9 @@ def test_mistakes_are_refused_before_any_timing(run, mistake, monkeypatch):
     monkeypatch.delattr(bench, "_case")
     with pytest.raises(actlab.UsageError):
         run(mistake)
+
+
+def test_a_module_class_is_timed_as_it_is(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda module, dynamic: module)
+    (row,) = bench.bench([torch.nn.PReLU], "cpu", quick=True, shapes=[(3, 5)]).rows
+    assert set(row.microseconds) == {"actlab", "plain", "compile"}

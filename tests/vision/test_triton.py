@@ -57,7 +57,12 @@ def across_channels(x):
     ],
 )
 def test_the_kernels_match_the_plain_step_in_fp32(name, options, whole, stage, monkeypatch):
+    from actlab.tasks.vision.gpu import convolution
+
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    tile = convolution.Tile(32, 64, 32, 4, 2)  # the usual tiles, in fp32, would not fit in shared memory
+    monkeypatch.setattr(convolution, "convolution_tile", lambda *shape: tile)
+    monkeypatch.setattr(convolution, "gradient_tile", lambda *shape: (tile, 100))
     errors = runpy.run_path(str(SCRIPT))["errors"](name, options, whole, stage, "cuda")
     assert {name: error for name, error in errors.items() if not error < 0.01} == {}
 

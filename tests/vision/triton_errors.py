@@ -31,6 +31,8 @@ def errors(name, options, whole, stage, device="cpu"):
 
     inputs = engine.test_inputs(step.batch)
     start = graphed._starting_state(engine, inputs)
+    if device != "cpu":
+        fast.compile(lambda: fast_step(step))
     found, expected = (
         graphed._probe_step(engine, take, start, step) | graphed._probe_test(engine, predict, start, inputs)
         for take, predict in ((fast_step, fast.predict), (engine.plain_step, engine.logits))

@@ -24,9 +24,9 @@ class Recipe:
     width1: int = option(64, 2, 2048)
     width2: int = option(256, 2, 2048)
     width3: int = option(256, 2, 2048)
-    kernel1: int = option(3, 2, 3)
-    kernel2: int = option(3, 2, 3)
-    kernel3: int = option(3, 2, 3)
+    kernel1: int = option(3, 2, 3, neutral=3)
+    kernel2: int = option(3, 2, 3, neutral=3)
+    kernel3: int = option(3, 2, 3, neutral=3)
     deep: bool = option(False)
     norm_eps: float = option(1e-12, 1e-20, 1)
     norm_momentum: float = option(0.4, 1e-3)
@@ -52,7 +52,7 @@ class Recipe:
     freeze2: float = option(0.0, 0, 0.9, compiled=False)
     flip: bool = option(True)
     views: int = option(6, 1, 6, compiled=False)
-    views_share: float = option(1.0, compiled=False)
+    views_share: float = option(1.0, compiled=False, neutral=1.0)
     images: int | None = None
     """How many training images of a built-in set to use. A user's own are all used."""
     least_steps: int = 200

@@ -32,6 +32,15 @@ class Plain(nn.Module):
         return self.expression(x)
 
 
+def plain_form(module: nn.Module) -> nn.Module:
+    """A user's own module is its own plain form."""
+    return (
+        Plain(module)
+        if isinstance(module, ActivationModule) and not module.activation.make_module
+        else module
+    )
+
+
 class _Gated(nn.Module):
     def __init__(self, block: FeedForward, activation: nn.Module) -> None:
         super().__init__()

@@ -17,7 +17,7 @@ _COLOURS = {"actlab": "#0072b2", "compile": "#e69f00", "liger": "#009e73"}
 
 
 @dataclass(frozen=True)
-class Row:
+class Timing:
     name: str
     kind: str
     """One of activation, block and gated block."""
@@ -48,7 +48,7 @@ class Benchmark:
     hardware: str
     torch_version: str
     dtype: str
-    rows: list[Row]
+    rows: list[Timing]
     notes: list[str]
 
     def to_dict(self) -> dict[str, Any]:
@@ -92,7 +92,7 @@ class Benchmark:
         from matplotlib.figure import Figure
 
         path = plot_path(path)
-        panels: dict[str, list[Row]] = {}
+        panels: dict[str, list[Timing]] = {}
         for row in self.rows:
             panels.setdefault(row.size if row.kind == "activation" else f"blocks, {row.size}", []).append(row)
         height = 1.6 + 0.34 * max(map(len, panels.values()))

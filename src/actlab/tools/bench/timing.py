@@ -2,11 +2,8 @@
 
 import gc
 import importlib.util
-import platform
-import re
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from statistics import median
 from time import perf_counter
 
@@ -16,8 +13,9 @@ from torch import Tensor, nn
 from actlab import activations
 from actlab.activations import Activation, FeedForward
 from actlab.errors import UsageError, unknown
-from actlab.tools.bench.peers import Plain, liger, plain_block
-from actlab.tools.bench.result import Benchmark, Row
+from actlab.tasks.devices import describe_hardware, has_bf16, pick_device
+from actlab.tools.bench.peers import liger, plain_block, plain_form
+from actlab.tools.bench.result import Benchmark, Timing
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 HEADLINE = ("relu2", "concat_relu2", "sign_square")
@@ -60,7 +58,7 @@ def bench(
     # glibc keeps freed blocks up to the largest that it has seen, at most 32 MB. Any training run has shown
     # it one; without this, the page faults in a case would depend on the cases before it.
     torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
-    rows: list[Row] = []
+    rows: list[Timing] = []
     notes: dict[str, None] = {}
     with (
         activations.wait_for_kernels(),
@@ -77,19 +75,25 @@ def bench(
             # Blocks are mostly matrix products, so their differences are small and need longer to show.
             seconds = 0.25 if quick else 0.6 if kind == "activation" else 10
             rows.append(_case(activation, kind, x, seconds, notes))
-    return Benchmark(_hardware(where), torch.__version__, precision, rows, list(notes))
+    return Benchmark(
+        describe_hardware(str(where)).rpartition(", torch")[0],
+        torch.__version__,
+        precision,
+        rows,
+        list(notes),
+    )
 
 
-def _case(activation: Activation, kind: str, x: Tensor, seconds: float, notes: dict[str, None]) -> Row:
+def _case(activation: Activation, kind: str, x: Tensor, seconds: float, notes: dict[str, None]) -> Timing:
     ours: nn.Module
     if kind == "activation":
         ours = activation(channels=x.shape[-1]).to(x.device)
         among: Callable[[nn.Module], nn.Module] = lambda module: module  # noqa: E731
-        plain: nn.Module = Plain(ours)
+        plain = plain_form(ours)
     else:
         ours = FeedForward(x.shape[-1], activation=activation, gated=kind != "block").to(x.device, x.dtype)
         among = partial(plain_block, ours)
-        plain = among(Plain(ours.activation))  # type: ignore[arg-type]
+        plain = among(plain_form(ours.activation))
     g = torch.randn_like(plain(x))
     leaves = [x, *ours.parameters()]
     contenders: dict[str, Callable[[Tensor], Tensor]] = {"actlab": ours, "plain": plain}
@@ -115,7 +119,7 @@ def _case(activation: Activation, kind: str, x: Tensor, seconds: float, notes: d
     # A copy moves g twice. The least that an activation can move is x three times and y twice.
     floor = times.pop("copy") * (3 * x.numel() + 2 * g.numel()) / (2 * g.numel()) if "copy" in times else None
     kept = {label: _kept(contenders[label], leaves) for label in times}
-    return Row(activation.name, kind, tuple(x.shape), times, kept, floor)
+    return Timing(activation.name, kind, tuple(x.shape), times, kept, floor)
 
 
 def _forward_and_backward(module: Callable[[Tensor], Tensor], leaves: list[Tensor], g: Tensor) -> None:
@@ -158,30 +162,17 @@ def _kept(module: Callable[[Tensor], Tensor], leaves: list[Tensor]) -> int:
     return sum(tensor.untyped_storage().nbytes() for at, tensor in saved.items() if at not in given)
 
 
-def _device(device: str | None) -> torch.device:
-    name = str(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
-        raise unknown("device", name, ["cpu", "cuda", "cuda:N"])
-    if name != "cpu" and int(name[5:] or 0) >= torch.cuda.device_count():
-        raise UsageError(
-            f"There is no {name}: PyTorch sees {torch.cuda.device_count()} GPUs. Use device cpu."
-        )
-    return torch.device(name)
+def _device(name: str | None) -> torch.device:
+    device = torch.device(pick_device(name or ("cuda" if torch.cuda.is_available() else "cpu")))
+    if device.type not in SHAPES:
+        raise UsageError(f"actlab has no kernels to time on {name}. Use device cpu.")
+    return device
 
 
 def _precision(dtype: str | torch.dtype | None, device: torch.device) -> str:
     if dtype is None:
-        return "fp32" if device.type == "cpu" else "bf16" if torch.cuda.is_bf16_supported(False) else "fp16"
+        return "fp32" if device.type == "cpu" else "bf16" if has_bf16(str(device)) else "fp16"
     for name, each in DTYPES.items():
         if str(dtype) in (name, str(each), str(each).removeprefix("torch.")):
             return name
     raise unknown("dtype", str(dtype), DTYPES)
-
-
-def _hardware(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    info = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
-    threads, vectors = torch.get_num_threads(), torch.backends.cpu.get_cpu_capability()
-    return f"{model[1] if model else platform.machine()} ({vectors}), {threads} thread{'s' * (threads > 1)}"

@@ -74,7 +74,7 @@ def _convolve(
             place = (channel * SIZE * SIZE + (SIZE * SIZE - 1 - dy * SIZE - dx)) * OUTPUTS + output
         else:
             place = (output * SIZE * SIZE + (dy * SIZE + dx)) * INPUTS + channel
-        y = tl.dot(tl.load(w_at + place, w_inside, 0.0), tl.trans(x), y, input_precision="ieee")
+        y = tl.dot(tl.load(w_at + place, w_inside, 0.0), tl.trans(x), y, input_precision="tf32x3")
 
     image = first + tl.arange(0, BLOCK_N)[None, :]
     row, inside = pixel * images + image, (image < images) & (output < OUTPUTS)
@@ -135,7 +135,7 @@ def _weight_gradient(
         x = tl.load(x_at + ((down * in_side + right) * images + image) * INPUTS, inside, 0.0)
         g_place = ((down * out_side + right) * images + image) * OUTPUTS
         g = tl.load(dy_at + g_place, real & (output[None, :] < OUTPUTS), 0.0)
-        dw = tl.dot(tl.trans(g), x, dw, input_precision="ieee")
+        dw = tl.dot(tl.trans(g), x, dw, input_precision="tf32x3")
     place = (split * OUTPUTS + output[:, None]) * COLUMNS + column
     tl.store(dw_at + place, dw, (output[:, None] < OUTPUTS) & (column < COLUMNS))
 

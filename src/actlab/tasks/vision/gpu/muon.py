@@ -50,7 +50,7 @@ def _product(
         a = tl.load(a_at + (row * depth + along), (row < rows) & (along < depth), 0.0)
         place = column * depth + down if GRAM else down * columns + column
         b = tl.load(b_at + place, (column < columns) & (down < depth), 0.0)
-        total = tl.dot(a, b, total, input_precision="ieee")
+        total = tl.dot(a, b, total, input_precision="tf32x3")
     place, inside = row * columns + column, (row < rows) & (column < columns)
     if not GRAM:
         total = alpha * total + beta * tl.load(b_at + place, inside, 0.0).to(tl.float32)
