@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from actlab.tasks.base import Trial as Trial
     from actlab.tasks.registry import register_task as register_task
     from actlab.tasks.saved import load as load
+    from actlab.tools.bench import bench as bench
 
 # Exports load on first use, so that `import actlab` and `actlab --help` do not wait for torch.
 _EXPORTS = {
@@ -50,6 +51,7 @@ _EXPORTS = {
     "load": "tasks.saved",
     "judge": "results",
     "Result": "results",
+    "bench": "tools.bench",
 }
 
 

@@ -105,6 +105,8 @@ def test_actlab_never_trains_on_its_own_output(tmp_path, capfd):
         "stdout": str(result),
         "stderr": capfd.readouterr().err,
         "json": json.dumps(result.to_dict()),
+        "table.md": result.to_markdown(),
+        "table.tex": result.to_latex(),
         "not yet written": "",
         "marked.log": "# Written by actlab\nstep 3",
     }

@@ -78,6 +78,15 @@ def test_a_formula_comes_from_a_file_or_from_the_decorator(write):
     assert (from_file.options, decorated.name) == ({"skip": True}, "lab_double")
 
 
+def test_objects_that_share_a_name_are_numbered():
+    arms = [lambda x: 2 * x, lambda x: 3 * x]
+    result = actlab.compare(arms, train=lambda make: make()(torch.ones(())), seeds=1, baseline="lambda_2")
+    assert [(arm.name, arm.mean) for arm in result.arms] == [("lambda", 2), ("lambda_2", 3)]
+    for same in ([arms[0], arms[0]], [actlab.relu2, "relu2"]):
+        with pytest.raises(UsageError, match="the same"):
+            parse_arms(same)
+
+
 def test_the_baseline_is_found_whatever_the_order_of_its_options():
     arms = parse_arms(["gelu", "relu2:skip,alternate"])
     assert find_arm("relu2:alternate,skip", arms) == "relu2:skip,alternate"

@@ -115,6 +115,12 @@ def test_rows_run_apart_are_reported_together(cli, trials):
         ("compare gelu --device gpu", "Unknown device"),
         ("compare gelu --seed 3", "--seeds"),
         ("compare gelu --seeds 0", "at least one"),
+        ("compare gelu --budget soon", "such as 90s"),
+        ("compare gelu --budget 5m --seeds 4", "one of the two"),
+        ("compare gelu --format markdwn", "Did you mean 'markdown'"),
+        ("report . --format latex --json", "Keep one"),
+        ("judge nowhere.csv", "No such file"),
+        ("judge own.py --csv ./own.py", "would overwrite"),
         ("compare gelu --lower-is-better", "your own"),
         ("compare gelu --equal-time", "at least one other arm"),
         ("compare gelu --tune 2 --space lrr=0.1:1", "Did you mean 'lr'"),
@@ -182,11 +188,37 @@ def test_weights_and_report_come_from_the_same_run_after_an_overwrite_that_diver
     assert actlab.report(elsewhere).arms[0].diverged == 1
 
 
-@pytest.mark.parametrize("command", ["compare", "reproduce", "train", "report"])
+@pytest.mark.parametrize("command", ["compare", "reproduce", "train", "report", "judge"])
 def test_a_command_and_its_python_call_have_the_same_options(cli, command):
-    flags = set(re.findall(r"^  --([\w-]+)", cli(f"{command} --help").out, re.MULTILINE)) - {"json", "csv"}
+    flags = set(re.findall(r"^  --([\w-]+)", cli(f"{command} --help").out, re.MULTILINE))
+    flags -= {"json", "csv", "format"}
     parameters = inspect.signature(getattr(actlab, command)).parameters.values()
     assert flags == {p.name.replace("_", "-") for p in parameters if p.kind == p.KEYWORD_ONLY}
+
+
+def test_judge_gives_the_python_calls_result_in_any_format(cli, write):
+    rows = [f"{arm},{n},{n + gap + n % 2 / 100}" for arm, gap in (("a", 0), ("b", 1)) for n in range(6)]
+    write("runs.csv", "\n".join(["kind,repeat,cost", *rows]))
+    line = "judge runs.csv --arm kind --seed repeat --metric cost --baseline b --margin 0.1"
+    options = {"arm": "kind", "seed": "repeat", "metric": "cost", "baseline": "b", "margin": 0.1}
+    for flag, lower, verdict in (
+        ("--lower-is-better", True, "better"),
+        ("--higher-is-better", False, "worse"),
+    ):
+        result = actlab.judge("runs.csv", lower_is_better=lower, **options)
+        assert cli(f"{line} {flag} --json").json["comparisons"][0]["verdict"] == verdict
+        assert cli(f"{line} {flag} --format latex").out.strip() == result.to_latex().strip()
+
+
+def test_report_prints_markdown(cli, trials):
+    cli("compare gelu relu --seeds 2 --out out")
+    assert cli("report out --format markdown").out.strip() == actlab.report("out").to_markdown().strip()
+
+
+def test_bench_has_a_python_call():
+    from actlab.tools.bench import bench
+
+    assert actlab.bench is bench
 
 
 def test_a_misspelt_keyword_is_named():
@@ -201,9 +233,17 @@ def test_list_names_what_commands_accept(cli):
     assert actlab.list() == listed
 
 
-@pytest.mark.parametrize(("line", "absent"), [("--help", "numpy"), ("report out", "torch")])
+@pytest.mark.parametrize(
+    ("line", "absent"),
+    [
+        ("--help", "numpy"),
+        ("report out --format latex", "torch"),
+        ("judge runs.csv --format markdown", "torch"),
+    ],
+)
 def test_light_commands_stay_light(line, absent):
     actlab.compare(["gelu", "relu2"], train=lambda make, seed: make()(torch.randn(())), seeds=2, out="out")
+    Path("runs.csv").write_text("arm,seed,loss\na,0,1\nb,0,2\n")
     command = [sys.executable, "-X", "importtime", "-m", "actlab", *line.split()]
     ran = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {row.rpartition("|")[2].strip() for row in ran.stderr.splitlines()}

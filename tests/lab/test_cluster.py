@@ -69,7 +69,7 @@ def test_a_sweep_that_loses_a_node_ends_with_the_scores_of_an_unbroken_one(clust
     Path("code").mkdir()
     write("code/trainer.py", TRAINER)
     write("code/scoring.py", "def score(y): return y.mean()")
-    line = "compare gelu relu2 --train code/trainer.py:train --seeds 4 --json"
+    line = "compare gelu relu2 --train code/trainer.py:train --json"
     text = start(f"compare gelu --task text --preset tiny --seeds 1 --json --ray {address}", env=environment)
     out, err = text.communicate(timeout=180)
     assert text.returncode == 0, err
@@ -84,8 +84,8 @@ def test_a_sweep_that_loses_a_node_ends_with_the_scores_of_an_unbroken_one(clust
     assert sweep.returncode == 0, err
     assert "2 cpu workers" in err
     assert "Lost a worker" in err
-    assert len(list(Path("broken").glob("*.json"))) == 8
     unbroken = cli(f"{line} --device cpu").json
+    assert len(list(Path("broken").glob("*.json"))) == sum(arm["runs"] for arm in unbroken["arms"]) > 6
     assert [arm["scores"] for arm in json.loads(out)["arms"]] == [arm["scores"] for arm in unbroken["arms"]]
 
 

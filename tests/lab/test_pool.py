@@ -16,7 +16,7 @@ from actlab.lab.progress import Progress
 from actlab.lab.settings import Settings
 from actlab.lab.spec import RunSpec
 from actlab.lab.store import Store
-from actlab.lab.sweep import FixedRuns, Sweep
+from actlab.lab.sweep import Sweep
 from actlab.lab.workers import local, runner
 from actlab.lab.workers.pool import Pool
 
@@ -31,7 +31,7 @@ def finished(spec):
 
 def sweep(workers):
     shown = Progress()
-    return Sweep(Store(None), Pool(workers, None, shown), shown, by_arm=False)
+    return Sweep(Store(None), Pool(workers, None, shown, by_arm=True), shown)
 
 
 class Fake:
@@ -56,19 +56,7 @@ class Fake:
 
 def run(workers, arms, seeds):
     jobs = [job(arm, seed) for seed in range(seeds) for arm in arms]
-    return sweep(workers).run(FixedRuns(jobs))
-
-
-def test_a_rule_adds_runs_as_results_come_in_and_keeps_every_worker_busy():
-    class UntilTwenty:
-        def next_runs(self, done, pending, idle):
-            in_flight.append(len(pending))
-            asked = len(done) + len(pending)
-            return [job("a", seed) for seed in range(asked, min(asked + idle, 20))]
-
-    in_flight = []
-    assert sorted(run.seed for run in sweep([Fake() for _ in range(3)]).run(UntilTwenty())) == [*range(20)]
-    assert set(in_flight[1:-3]) == {2, 3}
+    return sweep(workers).run(jobs)
 
 
 def test_a_worker_whose_gpu_has_failed_is_replaced(monkeypatch):

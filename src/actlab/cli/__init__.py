@@ -37,6 +37,7 @@ app.command()(commands.reproduce)
 app.command()(commands.compare)
 app.command()(commands.train)
 app.command()(commands.report)
+app.command()(commands.judge)
 app.command("list")(commands.list_)
 app.command()(bench.bench)
 

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Option
 
-from actlab.cli.output import Csv, Json, deliver
+from actlab.cli.output import Csv, Format, Json, deliver
+from actlab.errors import UsageError
 from actlab.lab import api
 from actlab.lab.settings import Settings, options_of
 
@@ -24,13 +25,17 @@ def _command(work: Callable[..., "Finished"]) -> Callable[..., None]:
     """A command for Typer, from a function that takes the command's arguments and then its `settings`."""
     options = options_of(work.__name__)
 
-    def command(context: Context, as_json: Json = False, csv: Csv = None, **values: Any) -> None:
+    def command(
+        context: Context, as_json: Json = False, format: Format = None, csv: Csv = None, **values: Any
+    ) -> None:
+        if csv and "file" in values and csv.expanduser().resolve() == values["file"].expanduser().resolve():
+            raise UsageError(f"--csv would overwrite {str(csv)!r}, the file to judge. Choose another name.")
         chosen = {}
         for option in options:
             value, parse = values.pop(option.name), option.metadata.get("parse")
             chosen[option.name] = parse(value) if parse and value is not None else value
         settings = Settings(**chosen, command_line=shlex.join(["actlab", *context.obj]))
-        deliver(partial(work, **values, settings=settings), as_json, csv)
+        deliver(partial(work, **values, settings=settings), as_json, format, csv)
 
     context, *outputs, _ = inspect.signature(command).parameters.values()
     parameters = [context, *inspect.signature(work).parameters.values()][:-1]
@@ -41,7 +46,8 @@ def _command(work: Callable[..., "Finished"]) -> Callable[..., None]:
         parameters.append(context.replace(name=option.name, default=option.default, annotation=annotation))
     command.__signature__ = inspect.Signature([*parameters, *outputs])  # type: ignore[attr-defined]
     command.__annotations__ = {each.name: each.annotation for each in (*parameters, *outputs)}
-    command.__name__, command.__doc__ = work.__name__, getattr(api, work.__name__).__doc__.splitlines()[0]
+    command.__name__ = work.__name__
+    command.__doc__ = work.__doc__ or getattr(api, work.__name__).__doc__.splitlines()[0]
     return command
 
 
@@ -73,6 +79,27 @@ def report(
     from actlab.lab.report import report_folder
 
     return report_folder(folder, settings)
+
+
+def _column(text: str) -> Any:
+    return Option(metavar="COLUMN", help=f"{text} Default: the one with a usual name.")
+
+
+@_command
+def judge(
+    file: Annotated[Path, Argument(metavar="FILE", help="CSV or JSONL, with a row for each run.")],
+    arm: Annotated[str | None, _column("What names the arm, or several with commas between.")] = None,
+    seed: Annotated[str | None, _column("The seeds, by which runs are paired.")] = None,
+    metric: Annotated[str | None, _column("The score.")] = None,
+    *,
+    settings: Settings,
+) -> "Finished":
+    """Give verdicts on runs that you already have, from a tracker or a spreadsheet."""
+    from actlab import results
+    from actlab.lab.report import Finished
+
+    shared = {option.name: getattr(settings, option.name) for option in options_of("judge")}
+    return Finished(results.judge(file, arm=arm, seed=seed, metric=metric, **shared), {})
 
 
 def list_(as_json: Json = False) -> None:

@@ -38,6 +38,7 @@ def compare(arms: Sequence[str], **options: Any) -> "Result":
     """Train each arm over several seeds, and say which are better or worse than the baseline.
 
     An arm is `ACTIVATION[:option,...]`, such as "relu2:skip,alternate". Without `out`, nothing is stored.
+    Without `seeds`, it adds seeds until every arm is decided, it has 30, or `budget` is spent.
     """
     from actlab.lab.comparison import Comparison
 

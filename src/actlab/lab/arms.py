@@ -4,7 +4,8 @@ import math
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain, count
 
 from actlab.activations import Activation, resolve
 from actlab.activations.registry import ActivationLike, split_options
@@ -63,15 +64,19 @@ def parse_arms(given: Iterable[ActivationLike]) -> list[Arm]:
     arms: list[Arm] = []
     seen: dict[str, str] = {}
     for each in given:
-        text = each if isinstance(each, str) else resolve(each).name
+        resolved = None if isinstance(each, str) else resolve(each)
+        text = resolved.name if resolved else str(each)
         name, activation, options = split_arm(text)
         if "," in activation and ".py" not in activation:
             raise UsageError(f"Arm {text!r}: put spaces between arms, and a colon before options. {_EXAMPLE}")
-        identity = repr((activation, sorted(options.items())))
+        arm = Arm(name, *((resolved, {}) if resolved else split_options(activation, options)))
+        # Objects may share a name, as two lambdas do.
+        identity = repr((activation, sorted(options.items()), arm.activation.fingerprint))
         if identity in seen:
             raise UsageError(f"Arms {seen[identity]!r} and {name!r} are the same. Keep one.")
-        seen[identity] = name
-        arms.append(Arm(name, *(split_options(activation, options) if text is each else (resolve(each), {}))))
+        numbered = (name.replace(activation, f"{activation}_{number}", 1) for number in count(2))
+        seen[identity] = next(free for free in chain([name], numbered) if free not in seen.values())
+        arms.append(replace(arm, name=seen[identity]))
     if not arms:
         raise UsageError(f"Name at least one arm. {_EXAMPLE}")
     return arms

@@ -9,29 +9,33 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from actlab.common.wording import plural, slug
+from actlab.common.wording import duration, plural, slug
 from actlab.errors import UsageError
 from actlab.lab.arms import find_arm, parse_arms
-from actlab.lab.equal_time import at_equal_time
+from actlab.lab.equal_time import at_equal_time, undecided_at_equal_time
 from actlab.lab.plan import Plan, TaskChoice
 from actlab.lab.progress import Progress
 from actlab.lab.provenance.digests import conflict, describe
 from actlab.lab.report import Finished, conclude
 from actlab.lab.settings import Settings
 from actlab.lab.spec import SEARCH_SEED, RunSpec
+from actlab.lab.stopping import MAX_SEEDS, UntilDecided
 from actlab.lab.store import Store, new_folder
-from actlab.lab.sweep import FixedRuns, Sweep, over_seeds
+from actlab.lab.sweep import Sweep, over_seeds
 from actlab.lab.tuning import checked, tune
 from actlab.lab.workers.cluster import ray_workers
-from actlab.lab.workers.local import local_workers
-from actlab.lab.workers.pool import Pool
-from actlab.results import Record, Study
+from actlab.lab.workers.local import local_workers, on_all_cores
+from actlab.lab.workers.pool import Pool, Team
+from actlab.results import Record, Study, summarise, undecided
+from actlab.tasks.builtin import BuiltinTask
 
 MAX_RUNS = 100_000
 
 
 class Comparison:
     command = "compare"
+    adds_seeds = True
+    """Whether, without a number of seeds, it goes on until it knows."""
 
     def __init__(self, arms: Sequence[str], settings: Settings) -> None:
         self.settings, self.arms = settings, parse_arms([arms] if isinstance(arms, str) else arms)
@@ -41,6 +45,7 @@ class Comparison:
         ends = [{name: ends[end] for name, ends in checked(settings.space or {}).items()} for end in (0, 1)]
         self.choice = TaskChoice(settings, [*(arm.options for arm in self.arms), *ends])
         self.progress = Progress(quiet=not settings.progress)
+        self.open_ended = self.adds_seeds and settings.seeds is None
 
     def run(self) -> Finished:
         settings, progress = self.settings, self.progress
@@ -61,16 +66,18 @@ class Comparison:
             tracker = plan.runner.tracker
             store = Store(self._folder(plan.setup), tracker.changed if tracker else None)
             store.check_writable()
+            team = self._spread(team, plan, specs, len(seeds))
             where = (
                 team.device if len(team.workers) == 1 else f"{len(team.workers)} {team.device[:4]} workers"
             )
             self._announce(specs, seeds, where, store)
 
-            pool = stack.enter_context(closing(Pool(team.workers, plan.runner, progress)))
-            sweep = Sweep(store, pool, progress, by_arm=team.device.startswith("cuda"))
+            pool = Pool(team.workers, plan.runner, progress, by_arm=team.device.startswith("cuda"))
+            sweep = Sweep(store, stack.enter_context(closing(pool)), progress)
+            until = UntilDecided(sweep, seeds, settings.budget_seconds) if self.open_ended else None
             try:
                 with progress.shown():
-                    records = self._run_phases(sweep, specs, seeds)
+                    records = self._run_phases(sweep, specs, seeds, until)
             except KeyboardInterrupt:
                 if store.folder:
                     how = f" with --out {store.folder}" if "source" in plan.setup and not settings.out else ""
@@ -78,6 +85,10 @@ class Comparison:
                         f"Stopped. Finished runs are kept: run the same command{how} to do the rest."
                     )
                 raise
+            if until:
+                resumes = bool(store.folder) and ("source" not in plan.setup or bool(settings.out))
+                why = until.why_stopped(summarise(records, study), self._undecided(records, study), resumes)
+                study = replace(study, notes=(*study.notes, why))
             records += self.other_runs(plan, store)
         shown = {record.arm for record in records}  # Rows that were left out on purpose are not listed.
         arms, pairs = [a for a in study.arms if a in shown], [p for p in study.pairs if shown >= set(p)]
@@ -93,13 +104,38 @@ class Comparison:
         """Stored runs that the result covers, besides those that were asked for."""
         return []
 
-    def _run_phases(self, sweep: Sweep, specs: list[RunSpec], seeds: list[int]) -> list[Record]:
-        settings = self.settings
+    def _spread(self, team: Team, plan: Plan, specs: list[RunSpec], seeds: int) -> Team:
+        """By default, a built-in task trains several runs at once on this machine's processor."""
+        settings, task = self.settings, plan.runner.task
+        chosen = settings.ray is not None or settings.workers is not None
+        built_in = isinstance(task, BuiltinTask) and plan.setup["task"] in ("vision", "text")
+        if chosen or team.device != "cpu" or not built_in:
+            return team
+        return on_all_cores(team, specs, seeds, task)
+
+    def _run_phases(
+        self, sweep: Sweep, specs: list[RunSpec], seeds: list[int], until: UntilDecided | None
+    ) -> list[Record]:
+        settings, study = self.settings, specs[0].study
         for spec in specs:
             self.progress.expect(spec.arm, settings.tune + (1 + settings.equal_time) * len(seeds))
         searched, specs = tune(sweep, specs, settings.tune) if settings.tune else ([], specs)
-        tests = sweep.run(FixedRuns(over_seeds(specs, seeds)))
-        return searched + tests + (at_equal_time(sweep, specs, seeds, tests) if settings.equal_time else [])
+        timed: list[Record] = []
+
+        def going(tests: list[Record]) -> list[str]:
+            return undecided(searched + tests + timed, study, equal_time=settings.equal_time and not timed)
+
+        if until:
+            tests = until.go_on(specs, until.start(specs), going, share=0.5 if settings.equal_time else 1)
+        else:
+            tests = sweep.run(over_seeds(specs, seeds))
+        if settings.equal_time:
+            timed = at_equal_time(sweep, specs, seeds, tests, until)
+            tests = until.go_on(specs, tests, going) if until else tests  # With any time that is left.
+        return searched + tests + timed
+
+    def _undecided(self, records: list[Record], study: Study) -> list[str]:
+        return undecided(records, study) + undecided_at_equal_time(records, study)
 
     def _seeds(self, device: str) -> list[int]:
         asked, first = self.settings.seeds, self.settings.first_seed
@@ -137,7 +173,11 @@ class Comparison:
         what = f"{setup['function']}()" if "function" in setup else setup.get("data", setup["task"])
         what += f", preset {setup['preset']}" if "preset" in setup else ""
         stored = f" Runs are stored in {store.folder}." if store.folder else ""
-        say(f"{plural(len(specs), 'arm')} x {plural(len(seeds), 'seed')}: {what}, on {where}.{stored}")
+        count = plural(len(seeds), "seed")
+        if self.open_ended and len(specs) > 1:
+            budget = duration(self.settings.budget_seconds)
+            count = f"{len(seeds)} to {MAX_SEEDS} seeds, until decided or {budget} is spent"
+        say(f"{plural(len(specs), 'arm')} x {count}: {what}, on {where}.{stored}")
         for note in specs[0].study.notes:
             say(note)
         current = {spec.arm: spec.record("finished") for spec in specs}

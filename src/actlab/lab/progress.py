@@ -20,6 +20,8 @@ class Progress:
         self.quiet = quiet
         self.workers = 1
         self.total = self.done = 0
+        self.deadline: float | None = None
+        """For a comparison with an open end: when its budget is spent, on the monotonic clock."""
         self.waiting: Counter[str] = Counter()
         """Runs of each arm that have not started, those of later phases included."""
         self._running: dict[RunSpec, tuple[float, float]] = {}
@@ -73,7 +75,7 @@ class Progress:
             result += f" (and {duration(compiling)} compiling)" if compiling >= 0.05 else ""
         else:
             result = f"{record.status} ({last_line(record.reason)})" if record.reason else record.status
-        self.say(f"[{self.done}/{self.total}] {_label(spec)}: {result}{self._time_left()}")
+        self.say(f"{self._count()} {_label(spec)}: {result}{self._time_left()}")
         if record.status == "error" and result not in self._errors and "\n" in (record.reason or ""):
             self._errors.add(result)
             self.say((record.reason or "").rstrip())
@@ -97,8 +99,13 @@ class Progress:
         queued = sum(runs * expected(arm) for arm, runs in [*self.waiting.items()])
         return max([(sum(left) + queued) / self.workers, *left])
 
+    def _count(self) -> str:
+        return f"[{self.done}/{self.total}{'' if self.deadline is None else '+'}]"
+
     def _time_left(self) -> str:
         seconds = self.remaining() if self.done < self.total else None
+        if self.deadline is not None and (budget := self.deadline - time.monotonic()) > (seconds or 0):
+            return f"; up to {duration(budget)} left"
         return "" if seconds is None else f"; about {duration(seconds)} left"
 
     def status(self) -> str:
@@ -107,7 +114,7 @@ class Progress:
             for spec, (_, share) in [*self._running.items()]
         ]
         doing = f"{len(runs)} running" if len(runs) > 1 else "".join(runs) or "starting"
-        return f"[{self.done}/{self.total}] {doing}{self._time_left()}"
+        return f"{self._count()} {doing}{self._time_left()}"
 
     def shown(self) -> AbstractContextManager[object]:
         """In a terminal, keeps the status line up to date while the block runs."""

@@ -28,7 +28,7 @@ _FULL_SIZE = {"preset": "reference", "data": "cifar10", "train_images": 50_000, 
 
 
 class Reproduction(Comparison):
-    command = "reproduce"
+    command, adds_seeds = "reproduce", False
 
     def __init__(self, settings: Settings) -> None:
         if settings.task not in (None, "vision"):

@@ -1,8 +1,11 @@
 """Every option of the lab's commands, declared once for Python and for the command line."""
 # ruff: noqa: RUF009
 
+import math
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import Field, dataclass, field, fields
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +34,23 @@ def _parse_space(texts: list[str]) -> Space:
             raise UsageError(f"--space takes NAME=LOW:HIGH, such as lr=1e-4:1e-2, not {text!r}.") from None
         space[name] = (low, high)
     return space
+
+
+def _parse_seconds(budget: object) -> float:
+    """From a number of seconds, or text such as "90s", "30m" or "1h 30min"."""
+    seconds = math.nan
+    if isinstance(budget, str):
+        text = re.sub(r"\s", "", budget.lower())
+        part = r"(\d+(?:\.\d*)?)(h(?:r|ours?)?|m(?:in|inutes?)?|s(?:ec|econds?)?)"
+        text += "s" * text.replace(".", "").isdigit()
+        if re.fullmatch(f"(?:{part})+", text):
+            units = {"h": 3600, "m": 60, "s": 1}
+            seconds = sum(float(count) * units[unit[0]] for count, unit in re.findall(part, text))
+    elif isinstance(budget, Real) and not isinstance(budget, bool):
+        seconds = float(budget)
+    if not 0 <= seconds < math.inf:
+        raise UsageError(f"The budget is a time, such as 90s, 30m or 2h, or seconds, not {budget!r}.")
+    return seconds
 
 
 def _option(commands: str, form: str, help: str, default: Any = None, kind: Any = str, **more: Any) -> Any:
@@ -73,19 +93,22 @@ class Settings:
         "compare", "NAME", "The name of your own score, and its key in a returned dict.", for_task=True
     )
     lower_is_better: bool | None = _option(
-        "compare report", "--lower-is-better/--higher-is-better", "Default: as the metric's name says."
+        "compare report judge", "--lower-is-better/--higher-is-better", "Default: as the metric's name says."
     )
     tag: str | None = _option(_SWEEPS, "TEXT", "Runs are reused only under the same tag.")
     seed: int = _option("train", "N", "The run's seed.", 0, int)
     seeds: int | Iterable[int] | None = _option(
-        _SWEEPS, "N", "Runs of each arm. Default: 10 on a GPU, else 3.", kind=int
+        _SWEEPS, "N", "Runs of each arm. Default: 10 on a GPU, else 3; compare adds more.", kind=int
+    )
+    budget: str | float | None = _option(
+        "compare", "TIME", "Without --seeds, how long to add seeds for, such as 90s or 2h. Default: 10m."
     )
     first_seed: int = _option(_SWEEPS, "N", "Where seeds start, to split them between machines.", 0, int)
     baseline: str | None = _option(
-        f"{_SWEEPS} report", "ARM", "What the others are judged against. Default: the first."
+        f"{_SWEEPS} report judge", "ARM", "What the others are judged against. Default: the first."
     )
     margin: float | None = _option(
-        f"{_SWEEPS} report", "X", "The largest difference that is equivalent.", kind=float
+        f"{_SWEEPS} report judge", "X", "The largest difference that is equivalent.", kind=float
     )
     tune: int = _option("compare", "N", "Try N settings for each arm on a validation split first.", 0, int)
     space: Space | None = _option(
@@ -94,7 +117,7 @@ class Settings:
     equal_time: bool = _option(_SWEEPS, "--equal-time", "Also give each arm the baseline's time.", False)
     device: str | None = _option(_ALL, "NAME", "cpu, mps, cuda or cuda:N. Default: the local GPUs.")
     workers: int | None = _option(
-        _SWEEPS, "N", "Runs at once on a machine. Default: one a GPU, else one.", kind=int
+        _SWEEPS, "N", "Runs at once on a machine. Default: one a GPU, or a core (built-in tasks).", kind=int
     )
     ray: str | None = _option(_SWEEPS, "ADDRESS", "Run on a Ray cluster: HOST:PORT of its head, or auto.")
     out: str | Path | None = _option(_ALL, "DIR", "Where runs are stored and reused.", kind=Path)
@@ -113,6 +136,10 @@ class Settings:
             raise UsageError(
                 f"`tune` is the number of settings to try for each arm, such as 8, not {self.tune}."
             )
+        if self.budget is not None:
+            _parse_seconds(self.budget)
+            if self.seeds is not None:
+                raise UsageError("--seeds runs exactly that many, whatever the budget. Give one of the two.")
         if self.space and not self.tune:
             raise UsageError("A search space does nothing without tuning. Add --tune 8, or tune=8.")
         if self.folder and self.folder.is_file():
@@ -121,6 +148,10 @@ class Settings:
     @property
     def folder(self) -> Path | None:
         return None if self.out is None else Path(self.out).expanduser()
+
+    @property
+    def budget_seconds(self) -> float:
+        return 600.0 if self.budget is None else _parse_seconds(self.budget)
 
     def for_task(self) -> dict[str, Any]:
         """The options that were given for the task's constructor."""

@@ -93,6 +93,11 @@ class Store:
         self.by_key[record.key].append(record)
         return record
 
+    def discard(self, key: str) -> None:
+        self.by_key.pop(key, None)
+        for file in self._files(f"*-{key}*.json"):
+            file.unlink(missing_ok=True)
+
     def mark_used(self, records: list[Record], study: Study) -> None:
         """Note that a command reused these runs: they are current again, which their own files cannot say."""
         if self.folder:

@@ -10,7 +10,7 @@ from actlab.errors import UsageError
 from actlab.lab.arms import Arm
 from actlab.lab.settings import Settings, Space
 from actlab.lab.spec import SEARCH_SEED, RunSpec
-from actlab.lab.sweep import FixedRuns, Sweep
+from actlab.lab.sweep import Sweep
 from actlab.results import Record
 from actlab.tasks.base import Task
 
@@ -81,7 +81,7 @@ def tune(sweep: Sweep, arms: list[RunSpec], count: int) -> tuple[list[Record], l
         for arm in arms
         for draw, tuned in enumerate(draws(arm.config["space"], count))
     ]
-    records = sorted(sweep.run(FixedRuns(specs), "tuning run"), key=lambda record: record.config["draw"])
+    records = sorted(sweep.run(specs, "tuning run"), key=lambda record: record.config["draw"])
     sign = 1 if arms[0].study.lower_is_better else -1
     chosen = []
     for arm in arms:

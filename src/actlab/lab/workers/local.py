@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,8 +15,10 @@ import torch
 from actlab.errors import UsageError
 from actlab.lab.settings import Settings
 from actlab.lab.spec import RunSpec
+from actlab.lab.workers.cores import share_cores, usable_cores
 from actlab.lab.workers.pool import Team
 from actlab.lab.workers.runner import Reply, Runner
+from actlab.tasks.base import Task
 from actlab.tasks.devices import has_bf16, local_devices, pick_device
 
 
@@ -31,20 +34,26 @@ def local_workers(settings: Settings) -> Team:
     return Team(pick_device(settings.device), workers, lambda: all(map(has_bf16, devices)))
 
 
+def on_all_cores(team: Team, arms: list[RunSpec], seeds: int, task: Task) -> Team:
+    """The team for a built-in task on this machine's processor."""
+    count, threads = share_cores(arms, seeds, task)
+    return replace(team, workers=[LocalWorker("cpu", count, threads) for _ in range(count)])
+
+
 class LocalWorker:
     """A fresh interpreter, which unlike multiprocessing's does not run the user's script again.
 
     The only worker runs in this process instead, where a debugger can see it, until its GPU fails.
     """
 
-    def __init__(self, device: str, workers: int) -> None:
-        self.device, self.workers, self.inline = device, workers, workers == 1
+    def __init__(self, device: str, workers: int, threads: int | None = None) -> None:
+        self.device, self.workers, self.threads, self.inline = device, workers, threads, workers == 1
         self.process: subprocess.Popen[bytes] | None = None
 
     def environment(self) -> dict[str, str]:
         """A share of the threads, or one card alone, so that a function which says "cuda:0" gets its own."""
         if not self.device.startswith("cuda"):
-            threads = max(torch.get_num_threads() // self.workers, 1)
+            threads = self.threads or max(usable_cores() // self.workers, 1)
             return dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
         names = ["HIP_VISIBLE_DEVICES"] * bool(torch.version.hip) + [
             "CUDA_VISIBLE_DEVICES"

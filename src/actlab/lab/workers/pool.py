@@ -40,8 +40,10 @@ class Team:
 class Pool:
     """Workers start when there is first a run for them, and keep what they compiled from phase to phase."""
 
-    def __init__(self, workers: Sequence[Worker], runner: Runner, progress: Progress) -> None:
+    def __init__(self, workers: Sequence[Worker], runner: Runner, progress: Progress, by_arm: bool) -> None:
         self.workers, self.runner, self.progress = workers, runner, progress
+        self.by_arm = by_arm
+        """Keep an arm's runs together, to compile once. Otherwise arms take turns, so drift favours none."""
         self.pending: dict[RunSpec, int] = {}
         """The runs that are queued or running, each with the number of workers that were lost on it."""
         self._queue: deque[RunSpec] = deque()
@@ -60,6 +62,18 @@ class Pool:
     def submit(self, specs: list[RunSpec]) -> None:
         self._queue += specs
         self.pending |= dict.fromkeys(specs, 0)
+
+    def fill(self, specs: list[RunSpec]) -> None:
+        """Submit the first of these runs, one for each idle worker: of its own arm, where that matters."""
+        arms = [self._last_arm.get(worker) for worker in self._ready if self.by_arm]
+        for _ in range(min(self.idle, len(specs))):
+            arm = arms.pop() if arms else None
+            self.submit([specs.pop(next((n for n, spec in enumerate(specs) if spec.arm == arm), 0))])
+
+    def clear_queue(self) -> None:
+        """Forget the runs that have not started."""
+        while self._queue:
+            del self.pending[self._queue.pop()]
 
     def next_result(self, stored: Callable[[RunSpec], Record | None]) -> tuple[RunSpec, Record]:
         """Wait for a pending run. One that `stored` has by its turn, from another process, is not run."""
@@ -119,7 +133,7 @@ class Pool:
 
     def _assign(self) -> tuple[Worker, RunSpec]:
         """A worker stays with its arm, which it has compiled; then it takes the arm with least help."""
-        if len(self.workers) == 1:
+        if len(self.workers) == 1 or not self.by_arm:
             return self._ready[0], self._queue.popleft()
         left = Counter(spec.arm for spec in self._queue)
         worker = next(

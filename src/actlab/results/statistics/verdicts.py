@@ -91,7 +91,13 @@ class Samples:
 
     @property
     def time_ratio(self) -> float | None:
-        return self.arm.seconds / self.base.seconds if self.arm.seconds and self.base.seconds else None
+        """Over the runs on hardware that both arms used. A number of threads is part of that."""
+        shared = {run.hardware for run in self.arm.records} & {run.hardware for run in self.base.records}
+        arm, base = (
+            replace(each, records=[run for run in each.records if run.hardware in shared]).seconds
+            for each in (self.arm, self.base)
+        )
+        return arm / base if arm and base else None
 
 
 def contrasts(table: Sequence[Samples], study: Study) -> list[Contrast]:
