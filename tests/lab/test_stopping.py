@@ -79,7 +79,8 @@ def test_each_arm_runs_until_its_verdict_and_no_longer(state, capsys):
     assert result.study.notes == (f"Stopped after {base} seeds: every arm has its verdict.",)
     assert len(state.calls) == sum(counts(result))
     assert "[1/12+] gelu, seed 0" in capsys.readouterr().err
-    assert "inconclusive" in verdicts(compare(seeds=base - 1, budget=None))
+    assert "inconclusive" in verdicts(compare(seeds=base - 1, budget=None, out=None))
+    del state.calls[sum(counts(result)) :]
     assert_report_agrees(result)
     assert runs(compare()) == runs(result)
     assert len(state.calls) == sum(counts(result))
