@@ -104,7 +104,8 @@ class Store:
             note = {"time": now(), "study": vars(study), "keys": [_version(r.key, r) for r in records]}
             with writing(self.folder):
                 write_text(
-                    self.folder / f"{short_hash([study.arms, records[0].setup])}.reused", json.dumps(note)
+                    self.folder / f"{short_hash([study.arms, records[0].setup])[:12]}.reused",
+                    json.dumps(note),
                 )
 
     def history(self) -> tuple[list[Record], int]:
