@@ -45,6 +45,14 @@ def test_winograd_takes_any_number_of_channels(inputs, outputs):
     assert_winograd_is_plain(*sample(3, 7, inputs, outputs), True)
 
 
+@needs_kernels
+def test_winograd_takes_a_single_pixel_and_refuses_the_wrong_channels():
+    x, weight = sample(3, 1, 16, 16)
+    assert_winograd_is_plain(x, weight, False)
+    with pytest.raises(RuntimeError, match="channels"):
+        winograd.convolve(x[:, :8].float(), weight.float(), False)
+
+
 def assert_winograd_is_plain(x, weight, pool):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(winograd, "TILES", 2)  # several chunks, the last one short

@@ -7,7 +7,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from actlab.activations import resolve
+from actlab.activations import names, resolve
+from actlab.activations.fused import graph_of
 from actlab.kernels import cpu, launch, library
 from actlab.tasks.vision.augment import move
 from actlab.tasks.vision.cpu import maps, norm, winograd
@@ -132,3 +133,13 @@ def test_hooks_see_each_step_once_and_change_no_bit(name, recipe, start):
         engine.step(step), engine.step(step)
     assert len(seen) == 2
     torch.testing.assert_close(*(engine.network.state_dict() for engine in engines), rtol=0, atol=0)
+
+
+def test_every_traced_formula_is_fused_unless_it_treats_a_tensor_otherwise():
+    def two_faced(x):
+        return x.relu() if isinstance(x, torch.Tensor) else x.tanh()
+
+    assert norm.formula_of(resolve(two_faced)(), 8)[0] is None
+    for activation in map(resolve, names()):
+        if not activation.gated and graph_of(activation) is not None:
+            assert norm.formula_of(activation(), 8)[0] is not None, activation

@@ -33,8 +33,8 @@ def matmul(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> None:
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b`, for fp32 matrices."""
-    if lanes(b.shape[1]) < 4:
+    """`a @ b`, for matrices. PyTorch multiplies, or refuses, those that the kernel cannot take."""
+    if lanes(b.shape[1]) < 4 or a.shape[1] != len(b) or not a.dtype == b.dtype == torch.float32:
         return a @ b
     out = a.new_empty(len(a), b.shape[1])
     matmul(a[None], b.contiguous()[None], out[None])

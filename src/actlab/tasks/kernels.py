@@ -19,7 +19,8 @@ class KernelEngine(Engine):
 
     def __init__(self, device: str, dtype: torch.dtype, kernels: bool) -> None:
         super().__init__(device, dtype)
-        self.kernels = kernels and device == "cpu" and can_compile(torch.empty(0, dtype=dtype, device=device))
+        kernels &= device == "cpu" and torch.get_default_dtype() == torch.float32
+        self.kernels = kernels and can_compile(torch.empty(0, dtype=dtype, device=device))
         self._loaded: set[Hashable] = set()
 
     def kernels_ready(self, key: Hashable, libraries: Callable[[], Iterable[Library]]) -> bool:

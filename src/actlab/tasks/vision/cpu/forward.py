@@ -52,4 +52,4 @@ def libraries(network: Network, side: int, dtype: torch.dtype) -> Iterator[Libra
                 side //= 1 + conv.pool
     for layer, act in sites:
         if (width := lanes(len(layer.bias))) >= 4:
-            yield norm.library(norm.formula_of(act)[0], dtype, width)
+            yield norm.library(norm.formula_of(act, len(layer.bias))[0], dtype, width)

@@ -3,19 +3,19 @@
 The activation is compiled in from its traced formula. One that has none is applied afterwards, by its module.
 """
 
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from actlab.activations import ActivationModule
+from actlab.activations import Activation, ActivationModule
 from actlab.activations.fused import graph_of
 from actlab.kernels.cpu import fill, inline_function
-from actlab.kernels.expr import Expr, symbol
+from actlab.kernels.expr import Expr, evaluate, symbol
 from actlab.kernels.library import Library, lanes
-from actlab.kernels.program import KernelSpec
+from actlab.kernels.program import DTYPES, KernelSpec
 from actlab.tasks.vision.cpu.maps import channels_first, channels_last
 from actlab.tasks.vision.network import Norm, Whitening
 
@@ -30,12 +30,24 @@ class Formula(NamedTuple):
     parameters: int = 0
 
 
-def formula_of(act: nn.Module | None) -> tuple[Formula | None, list[Tensor]]:
+def formula_of(act: nn.Module | None, channels: int) -> tuple[Formula | None, list[Tensor]]:
     """With its learned values. None if the module cannot be fused."""
-    if not isinstance(act, ActivationModule) or (graph := graph_of(act.activation)) is None:
-        return None, []
-    values = [getattr(act, name) for name in act.activation.learn]
-    return Formula(graph, act.activation.expansion, len(values)), values
+    if isinstance(act, ActivationModule) and (graph := graph_of(act.activation)) is not None:
+        values = [getattr(act, name) for name in act.activation.learn]
+        if all(len(value) in (1, channels) for value in values) and _is_faithful(graph, act.activation):
+            return Formula(graph, act.activation.expansion, len(values)), values
+    return None, []
+
+
+@lru_cache(maxsize=64)
+def _is_faithful(graph: Expr, activation: Activation) -> bool:
+    """Whether a formula does to a tensor, and to its gradient, what it did to the symbol that traced it."""
+    x = torch.linspace(-4, 4, 258, requires_grad=True)
+    values = {name: torch.tensor([0.75 + place / 8]) for place, name in enumerate(activation.learn)}
+    with torch.enable_grad():
+        results = evaluate(graph, x, **values), activation.plain(x, 0, *values.values())[: len(x)]
+        traced, real = (torch.cat([y, *torch.autograd.grad((y + x).sum(), x)]) for y in results)
+    return torch.allclose(traced, real, rtol=1e-4, atol=1e-4, equal_nan=True)
 
 
 @cache
@@ -55,10 +67,10 @@ def normalise_and_activate(
     y: Tensor, norm: Norm, act: nn.Module | None = None, residual: Tensor | None = None
 ) -> Tensor:
     """`act(norm(y) + residual)`."""
-    if lanes(norm.num_features) < 4:
+    if lanes(norm.num_features) < 4 or y.dtype not in DTYPES:
         z = norm(y) if residual is None else norm(y) + residual
         return z if act is None else act(z)
-    return _apply(y, norm, act, None if residual is None else channels_last(residual), y.dtype)
+    return _apply(y, norm, act, None if residual is None else channels_last(residual).to(y.dtype), y.dtype)
 
 
 def whiten_and_activate(images: Tensor, whiten: Whitening, act: nn.Module, dtype: torch.dtype) -> Tensor:
@@ -69,7 +81,7 @@ def whiten_and_activate(images: Tensor, whiten: Whitening, act: nn.Module, dtype
 def _apply(
     x: Tensor, layer: Norm | Whitening, act: nn.Module | None, residual: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    formula, values = formula_of(act)
+    formula, values = formula_of(act, len(layer.bias))
     out = channels_first(_Fused.apply(layer, formula, dtype, channels_last(x), residual, layer.bias, *values))
     return out if formula or act is None else act(out)
 

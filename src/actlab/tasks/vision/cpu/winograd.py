@@ -29,15 +29,15 @@ TILES = 100
 
 
 def convolve(x: Tensor, weight: Tensor, pool: bool) -> Tensor:
-    """`network.convolve`, for square fp32 maps."""
-    if not suits(weight):
+    """`network.convolve`, which is left to do, or to refuse, what the kernels cannot take."""
+    if not suits(weight) or x.shape[1:3] != (weight.shape[1], x.shape[3]):
         return network.convolve(x, weight, pool)
     backward = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
     return channels_first(_Convolution.apply(channels_last(x), weight, pool, backward))
 
 
 def suits(weight: Tensor) -> bool:
-    return all(lanes(channels) >= 4 and channels <= WIDEST for channels in weight.shape[:2])
+    return weight.dtype == torch.float32 and all(lanes(n) >= 4 and n <= WIDEST for n in weight.shape[:2])
 
 
 def libraries(weight: Tensor, side: int, pool: bool) -> list[Library]:
