@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from actlab.kernels import matmul
 from actlab.kernels.cpu import fill, inline_function
@@ -20,7 +21,10 @@ from actlab.tasks.text.recipe import HEAD_WIDTH
 def logits(network: Network, text: Tensor) -> Tensor:
     x, length = network.embedding(text), text.shape[1]
     for block in network.blocks:
-        qkv = linear(norm(x), block.attention.qkv.weight)
+        if block is network.blocks[0]:  # Its input is one of 256 embeddings, so each is projected once.
+            qkv = F.embedding(text, linear(norm(network.embedding.weight), block.attention.qkv.weight))
+        else:
+            qkv = linear(norm(x), block.attention.qkv.weight)
         x = x + linear(attend(qkv, network.cos[:length], network.sin[:length]), block.attention.out.weight)
         layers, normed = block.feed_forward, norm(x)
         up = linear(normed, layers.up.weight)
