@@ -19,7 +19,7 @@ from actlab.lab.tuning import tuning_config
 from actlab.lab.workers.runner import Runner
 from actlab.results import Study, lower_is_better
 from actlab.tasks.base import Options
-from actlab.tasks.registry import IMPLIED_BY, task_class
+from actlab.tasks.registry import choose_task
 
 
 class TaskChoice:
@@ -27,9 +27,7 @@ class TaskChoice:
 
     def __init__(self, settings: Settings, options: list[Options]) -> None:
         self.settings, self.given = settings, settings.for_task()
-        implied = (task for option, task in IMPLIED_BY.items() if option in self.given)
-        self.name = settings.task or next(implied, "vision")
-        self.task = task_class(self.name)
+        self.name, self.task = choose_task(settings.task, self.given)
         self.parameters = signature(self.task.__init__).parameters
         for name in self.given.keys() - self.parameters:
             raise UsageError(f"The {self.name} task has no setting {name!r}. Leave it out.")

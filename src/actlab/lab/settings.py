@@ -76,6 +76,12 @@ class Settings:
         "reproduce", "N,...", "Run only these of rows 1 to 7.", parse=_parse_rows
     )
     task: str | None = _option(_ALL, "NAME", "vision (the default), text, or file.py:Class.")
+    model: str | Path | Callable[..., Any] | None = _option(
+        "compare train",
+        "NAME",
+        "timm/NAME, a Hugging Face language model, or file.py:function.",
+        for_task=True,
+    )
     data: str | Path | None = _option(
         _ALL, "NAME_OR_PATH", "A set from `actlab list`, or your own images or text.", for_task=True
     )

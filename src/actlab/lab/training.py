@@ -34,6 +34,8 @@ def train_and_save(text: str, settings: Settings) -> Finished:
     with choice.load([arm], device, partial(has_bf16, device)) as plan:
         spec = replace(plan.spec(arm, plan.study()), seed=settings.seed)
         Store(folder).check_writable()
+        for text in plan.runner.task.briefing() if settings.progress else ():
+            progress.say(text)
         progress.started(spec)
         with progress.shown():
             record = plan.runner.run(spec, device, partial(progress.advanced, spec)).record

@@ -96,6 +96,10 @@ class Task(Protocol):
         """The rest of what decides this arm's result, as JSON values. Raises UsageError for a bad option."""
         return {"formula": activation.fingerprint, "options": dict(options)}
 
+    def briefing(self) -> list[str]:
+        """What to tell the user once every arm is configured, before the first run."""
+        return []
+
     def space(self, options: Options) -> dict[str, tuple[float, float]]:
         """The options that tuning draws for this arm by default, with their ranges."""
         return {}

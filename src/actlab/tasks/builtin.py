@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -70,6 +71,14 @@ class BuiltinTask(Task):
     def on_device(self, trial: Trial) -> Any:
         """The data that the trial trains and scores on."""
 
+    def engine_for(self, activation: Activation, recipe: Any, trial: Trial, reuse: bool = True) -> Engine:
+        """With `reuse`, the last run's engine if it fits, along with what it has compiled."""
+        make = partial(self.make_engine, activation, recipe, trial.device)
+        shape = [
+            getattr(recipe, name) for name, entry in options_of(recipe).items() if entry.metadata["compiled"]
+        ]
+        return self._keep("engine", (activation.fingerprint, trial.device, *shape), make) if reuse else make()
+
     def data_key(self, trial: Trial) -> Hashable:
         """Trials with equal keys get the same data."""
         return trial.device, trial.split
@@ -104,22 +113,16 @@ class BuiltinTask(Task):
     def run(self, activation: Activation, options: Options, trial: Trial) -> Outcome:
         self._last = None
         recipe = self.recipe_for(activation, options)
-        shape = [
-            getattr(recipe, name) for name, entry in options_of(recipe).items() if entry.metadata["compiled"]
-        ]
         with tuned_for(trial.device):
             data = self._keep("data", self.data_key(trial), lambda: self.on_device(trial))
-            key = activation.fingerprint, trial.device, *shape
-            engine = self._keep("engine", key, lambda: self.make_engine(activation, recipe, trial.device))
-            trainer = self.trainer(engine, recipe, data, trial)
+            trainer = self.trainer(self.engine_for(activation, recipe, trial), recipe, data, trial)
             outcome = trainer.run()
             if outcome.score is None and trial.diagnose:
                 # A replay, so that healthy runs pay nothing; on a new engine, as a graph cannot be watched.
+                del trainer  # frees an engine that is not kept
                 again = Trial(trial.seed, trial.device, trial.split, trial.budget)
-                replay = replace(
-                    trainer, engine=self.make_engine(activation, recipe, trial.device), trial=again
-                )
-                outcome = replace(outcome, diagnosis=replay.diagnose())
+                trainer = self.trainer(self.engine_for(activation, recipe, again, False), recipe, data, again)
+                outcome = replace(outcome, diagnosis=trainer.diagnose())
         self._last = activation, trainer
         return outcome
 

@@ -41,6 +41,8 @@ class Engine(ABC):
 
     network: nn.Module
     optimiser: Optimiser
+    capturable = True
+    """Whether a step may be captured as a CUDA graph."""
     smoothing = 0.0
     example_losses = False
     """Whether a step's metrics end with each example's own loss, without label smoothing."""

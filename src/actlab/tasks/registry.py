@@ -1,7 +1,9 @@
 """Tasks by name: the built-in ones, those of installed packages, and those that a program registers."""
 
+from collections.abc import Mapping
 from importlib.metadata import entry_points
 from pkgutil import resolve_name
+from typing import Any
 
 from actlab.common.user_code import load_object
 from actlab.errors import UsageError, unknown
@@ -29,6 +31,14 @@ def register_task(name: str, task: type[Task]) -> None:
 
 def all_tasks() -> dict[str, type[Task] | str]:
     return TASKS | {e.name: e.value for e in entry_points(group="actlab.tasks") if e.name not in TASKS}
+
+
+def choose_task(name: str | None, given: Mapping[str, Any]) -> tuple[str, type[Task]]:
+    """The name and the class of the task that `--task` and the `given` options ask for."""
+    name = name or next((task for option, task in IMPLIED_BY.items() if option in given), None)
+    if "model" in given and name in (None, "vision", "text"):
+        return resolve_name("actlab.tasks.model.choice:task_for")(name, given["model"])  # type: ignore[no-any-return]
+    return name or "vision", task_class(name or "vision")
 
 
 def task_class(name: str) -> type[Task]:

@@ -1,6 +1,7 @@
 """A trained network on disk: a plain state dict, and beside it a description in JSON."""
 
 import json
+from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -29,11 +30,15 @@ def save(folder: Path, network: nn.Module, activation: Activation, description: 
         meta.write_text(json.dumps(description, indent=1), encoding="utf-8")
 
 
-def load(folder: str | Path, activation: ActivationLike | None = None) -> Any:
-    """What `actlab train` saved in `folder`, on the CPU and in eval mode: a Classifier or a LanguageModel.
+def load(
+    folder: str | Path,
+    activation: ActivationLike | None = None,
+    model: str | Callable[..., nn.Module] | None = None,
+) -> Any:
+    """What `actlab train` saved in `folder`, on the CPU and in eval mode: a classifier or a language model.
 
-    Loading runs no code that the folder names. For a network trained with `file.py:function`, pass that as
-    `activation`.
+    Loading runs no code that the folder names. If the activation or the model was given as
+    `file.py:function`, pass that again as `activation` or `model`.
     """
     folder = Path(folder).expanduser()
     if not folder.exists():
@@ -46,6 +51,11 @@ def load(folder: str | Path, activation: ActivationLike | None = None) -> Any:
     if description["format"] > FORMAT:
         raise UsageError(f"{str(folder)!r} was saved by a later actlab. Upgrade actlab to load it.")
     formula = restore(description["activation"], description["formula"], activation)
-    model = import_module(_BUILDERS[description["task"]]).build(formula, description)
-    model.network.load_state_dict(torch.load(folder / WEIGHTS, map_location="cpu", weights_only=True))
-    return model.eval()
+    if description["task"] == "model":
+        loaded = import_module("actlab.tasks.model.trained").build(formula, description, model)
+    elif model is not None:
+        raise UsageError(f"{str(folder)!r} holds one of actlab's own networks. Leave model= out.")
+    else:
+        loaded = import_module(_BUILDERS[description["task"]]).build(formula, description)
+    loaded.network.load_state_dict(torch.load(folder / WEIGHTS, map_location="cpu", weights_only=True))
+    return loaded.eval()

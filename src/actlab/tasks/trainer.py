@@ -87,7 +87,8 @@ class Trainer[E: Engine, R, D](ABC):
     def run(self) -> Outcome:
         """The clock covers the reset, the training and the test. Compiling is timed apart."""
         engine, compiling = self.engine, 0.0
-        if has_triton(engine.device) and not engine.step_graphs.keys() >= set(self.stages()):
+        graphs = engine.capturable and has_triton(engine.device)
+        if graphs and not engine.step_graphs.keys() >= set(self.stages()):
             started = time.perf_counter()
             graphed.prepare(engine, self.examples())
             synchronize(engine.device)

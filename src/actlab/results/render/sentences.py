@@ -34,6 +34,7 @@ def context(setup: dict[str, Any]) -> str:
     """One line on what was trained: the data, the preset and how much of it."""
     forms = {
         "function": "{}",
+        "model": "{}",
         "tag": "tag {}",
         "data": "{}",
         "preset": "preset {}",
