@@ -22,7 +22,7 @@ from actlab.tasks.model.images import ImageModelTask
 from actlab.tasks.model.recipe import Recipe
 
 QUICK = {"data": "digits", "preset": "tiny", "device": "cpu"}
-FAMILIES = ["test_resnet", "test_convnext", "test_vit", "test_efficientnet", "test_mambaout"]
+FAMILIES = ["test_resnet", "test_convnext", "test_vit", "test_efficientnet", "test_byobnet"]
 
 
 def scores(result):

@@ -71,6 +71,8 @@ class Comparison:
                 team.device if len(team.workers) == 1 else f"{len(team.workers)} {team.device[:4]} workers"
             )
             self._announce(specs, seeds, where, store)
+            for text in plan.runner.task.briefing() if settings.progress else ():
+                progress.say(text)
 
             pool = Pool(team.workers, plan.runner, progress, by_arm=team.device.startswith("cuda"))
             sweep = Sweep(store, stack.enter_context(closing(pool)), progress)
@@ -109,7 +111,8 @@ class Comparison:
         settings, task = self.settings, plan.runner.task
         chosen = settings.ray is not None or settings.workers is not None
         built_in = isinstance(task, BuiltinTask) and plan.setup["task"] in ("vision", "text")
-        if chosen or team.device != "cpu" or not built_in:
+        # How much memory a run of the user's model takes is not known.
+        if chosen or team.device != "cpu" or not built_in or "model" in plan.setup:
             return team
         return on_all_cores(team, specs, seeds, task)
 
@@ -162,10 +165,9 @@ class Comparison:
         if self.settings.folder or not self.settings.command_line:
             return self.settings.folder
         if "source" in setup:  # The user's own code may read what no one can track, such as a server.
-            return new_folder(
-                f"{slug(setup.get('function', setup['task']))}-{time.strftime('%Y%m%d-%H%M%S')}"
-            )
-        names = (self.command, setup.get("data", setup["task"]), setup.get("preset"))
+            name = setup.get("function") or setup.get("model") or setup["task"]
+            return new_folder(f"{slug(name)}-{time.strftime('%Y%m%d-%H%M%S')}")
+        names = (self.command, setup.get("model"), setup.get("data", setup["task"]), setup.get("preset"))
         return Path("runs", "-".join(slug(name) for name in names if name))
 
     def _announce(self, specs: list[RunSpec], seeds: list[int], where: str, store: Store) -> None:

@@ -6,7 +6,10 @@ from actlab.tasks.model.architectures import OwnModel, kind_of
 from actlab.tasks.model.images import ImageModelTask, OwnImageModelTask
 from actlab.tasks.model.text import OwnTextModelTask, TextModelTask
 
-_TASKS = {"vision": (ImageModelTask, OwnImageModelTask), "text": (TextModelTask, OwnTextModelTask)}
+_TASKS: dict[str, tuple[type[Task], type[Task]]] = {
+    "vision": (ImageModelTask, OwnImageModelTask),
+    "text": (TextModelTask, OwnTextModelTask),
+}
 
 
 def task_for(name: str | None, model: object) -> tuple[str, type[Task]]:

@@ -1,6 +1,5 @@
 """What `--model` does alike for images and for text."""
 
-import os
 import time
 import warnings
 from abc import abstractmethod
@@ -9,6 +8,7 @@ from contextlib import suppress
 from types import MappingProxyType
 from typing import Any
 
+import psutil
 import torch
 from torch import nn
 
@@ -108,7 +108,7 @@ class ModelTask(BuiltinTask):
             if self.device_type == "cuda":
                 total = torch.cuda.get_device_properties(device).total_memory
             else:
-                total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+                total = psutil.virtual_memory().total
         if needed > total > 0:
             raise UsageError(
                 f"Training {self.architecture.name} takes over {needed / 2**30:,.0f} GiB, and {device} has "
