@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from actlab.lab.api import reproduce as reproduce
     from actlab.lab.api import train as train
     from actlab.models.accelerate import accelerate as accelerate
+    from actlab.models.convert import convert as convert
     from actlab.models.sparsity import sparsity as sparsity
     from actlab.models.swap import SwapWarning as SwapWarning
     from actlab.models.swap import swap as swap
@@ -44,6 +45,7 @@ _EXPORTS = {
     "accelerate": "models.accelerate",
     "watch": "models.watch",
     "sparsity": "models.sparsity",
+    "convert": "models.convert",
     "SwapWarning": "models.swap",
     **dict.fromkeys(("compare", "reproduce", "train", "report", "catalogue"), "lab.api"),
     **dict.fromkeys(("Task", "Trial", "Outcome"), "tasks.base"),

@@ -6,7 +6,7 @@ import sys
 import typer
 
 from actlab import __version__
-from actlab.cli import bench, commands
+from actlab.cli import bench, commands, convert
 from actlab.errors import UsageError
 
 app = typer.Typer(
@@ -39,6 +39,7 @@ app.command()(commands.train)
 app.command()(commands.report)
 app.command()(commands.judge)
 app.command("list")(commands.list_)
+app.command()(convert.convert)
 app.command()(bench.bench)
 
 

@@ -17,10 +17,15 @@ from actlab.models.inspect.layers import is_dense
 from actlab.models.inspect.record import record
 from actlab.models.inspect.sites import function_sites, nth_call, some, survey
 from actlab.models.inspect.state import check_model
+from actlab.models.inspect.untrained import is_untrained
 from actlab.models.sparsity.batches import arguments, padding_mask, without_padding
 from actlab.models.sparsity.cett import Sample, skippable
 
 _KEEPS_UNITS = re.compile(rf"{PER_UNIT.pattern}|mul|square|pow|view|reshape")
+_UNTRAINED = (
+    "The model has not been trained since swap changed its activation, so it is likely broken, and these "
+    "figures are no gain. Call actlab.convert on the original, which reports quality beside zeros."
+)
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,7 @@ class Sparsity:
     cett: float
     unseen: list[str] = field(default_factory=list)
     """Activations that the model seems to have, but that could not be measured."""
+    warnings: list[str] = field(default_factory=list)
 
     @property
     def zeros(self) -> float:
@@ -64,7 +70,8 @@ class Sparsity:
         width = max(len(name) for name, *_ in rows)
         lines = [f"{'site':<{width}}   zeros  skippable at CETT {self.cett:g}"]
         lines += [f"{n:<{width}}  {z:6.1%}  {'-' if s is None else format(s, '.1%'):>9}" for n, z, s in rows]
-        return "\n".join(lines + ([f"Not seen: {some(self.unseen)}"] if self.unseen else []))
+        lines += [f"Not seen: {some(self.unseen)}"] if self.unseen else []
+        return "\n".join(lines + [f"Warning: {text}" for text in self.warnings])
 
 
 def sparsity(model: nn.Module, batches: Any, *, cett: float = 0.2, tokens: int = 1024) -> Sparsity:
@@ -98,7 +105,8 @@ def sparsity(model: nn.Module, batches: Any, *, cett: float = 0.2, tokens: int =
     for name, (zeros, total) in meter.counts.items():
         block = skippable(*meter.blocks[name], cett) if name in meter.blocks else ()
         layers.append(Layer(name, zeros / total, *block))
-    return Sparsity(layers, cett, [name for name in meter.found.expected if name not in meter.counts])
+    unseen = [name for name in meter.found.expected if name not in meter.counts]
+    return Sparsity(layers, cett, unseen, [_UNTRAINED] if is_untrained(model) else [])
 
 
 class _Meter:

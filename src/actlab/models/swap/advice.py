@@ -8,8 +8,11 @@ from actlab.models.inspect import usage
 from actlab.models.inspect.curves import curve, is_square, same_curve
 from actlab.models.inspect.graph import Graph
 from actlab.models.inspect.sites import ActivationSite, Survey, some
+from actlab.models.inspect.untrained import mark_untrained
 from actlab.models.swap.result import SwapResult
 from actlab.models.swap.saving import report
+
+_CONVERT = "To move trained feed-forward blocks to relu2 or relu, call actlab.convert in place of swap."
 
 
 def advise(
@@ -35,12 +38,18 @@ def advise(
     if not module.state_dict() and all(same_curve(wanted, curve(site.activation)) for site in chosen):
         return
     if looks_trained(model):
-        text = "The weights are pretrained for another activation, so the model needs training again."
+        text = (
+            "The weights are pretrained for another activation, so the model needs training again. "
+            f"{_CONVERT}"
+        )
         if any(vars(each).get("name_or_path") for each in model.modules()):
             text += " If you save only a PEFT adapter, repeat the swap on its base model when you load it."
         result.warnings.append(text)
+        mark_untrained(model)
     else:
-        result.notes.append("If the weights were already trained, the model needs training again.")
+        result.notes.append(
+            f"If the weights were already trained, the model needs training again. {_CONVERT}"
+        )
     report(model, {site.owner for site in chosen}, module, result)
 
 
