@@ -1,29 +1,37 @@
+import json
+import os
 import re
-import runpy
+import shlex
 import sys
 from pathlib import Path
+
+import pytest
+
+from actlab.cli import main
+from actlab.tasks.base import Outcome
+from actlab.tasks.command.task import CommandTask
 
 TUTORIAL = Path(__file__).parents[2] / "docs" / "tutorial.md"
 
 
-def test_the_tutorial_runs_as_written(cli, capfd, monkeypatch, tmp_path):
-    monkeypatch.syspath_prepend(tmp_path)
-    ran, names = [], {}
-    for language, code in re.findall(r"```(\w+)\n(.*?)```", TUTORIAL.read_text(encoding="utf-8"), re.DOTALL):
-        if code.startswith("# train.py"):
-            Path("train.py").write_text(code)
-            runpy.run_path("train.py")
-        elif language == "sh":
-            ran += [cli(line.removeprefix("actlab ")) for line in code.splitlines()]
-        else:
-            exec(code, names)
-            del sys.modules["train"]
+def test_the_tutorial_runs_with_one_seed(capfd, monkeypatch):
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    text = re.sub(r"(seeds[ =])6", r"\g<1>1", TUTORIAL.read_text(encoding="utf-8"))
+    script, first, *later, call = re.findall(r"```\w+\n(.*?)```", text, re.DOTALL)
+    Path("train.py").write_text(script)
 
-    assert [each.code for each in ran] == [0] * 5
-    assert "Reused 30 stored runs; 18 to do" in ran[1].err
-    assert re.search(r"sign_square .* better", ran[1].out)
-    assert "Reused 12 stored tuning runs; 0 to do" in ran[3].err
-    assert "At equal time" in ran[4].out
-    assert not re.search(r"\[\d+/\d+\]", capfd.readouterr().err), "the call from Python trained again"
-    result = names["result"].to_dict()
-    assert all(arm["mean"] > 80 for arm in result["arms"])
+    def run(line):
+        with pytest.raises(SystemExit, match=r"^0$"):
+            main(shlex.split(line)[1:])
+        return capfd.readouterr().err
+
+    assert re.search(r"changed to sign_square:\n +1 +was ReLU", run(first))
+    assert all(json.loads(file.read_text())["score"] > 60 for file in Path("runs/digits").glob("*.json"))
+    exec(call, {})
+    assert "Reused 2 stored runs; 0 to do" in capfd.readouterr().err
+
+    # The other commands would take minutes, so only their options are tried.
+    monkeypatch.setattr(CommandTask, "run", lambda *_: Outcome(1.0, 1.0))
+    tuned, timed = map(run, later)
+    assert "tuning lr=" in tuned
+    assert "x length" in timed

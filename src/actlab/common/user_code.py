@@ -3,6 +3,7 @@
 import inspect
 import multiprocessing
 import os
+import pickle
 import site
 import sys
 import sysconfig
@@ -85,6 +86,13 @@ def in_spawned_processes(function: Callable[..., object], *arguments: object) ->
         yield
     finally:
         del inherited[key]
+
+
+def spawned_process_calls(*more: object) -> bytes:
+    """A pickle that makes those calls, with more arguments, in a Python that another program starts."""
+    inherited = multiprocessing.current_process()._config.values()  # type: ignore[attr-defined]
+    calls = [each for each in inherited if isinstance(each, _CallWhenUnpickled)]
+    return pickle.dumps([_CallWhenUnpickled(each.function, each.arguments + more) for each in calls])
 
 
 @contextmanager

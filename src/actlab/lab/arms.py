@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import chain, count
 
 from actlab.activations import Activation, resolve
+from actlab.activations.original import unbuilt
 from actlab.activations.registry import ActivationLike, split_options
 from actlab.errors import UsageError, unknown
 from actlab.tasks.base import Option
@@ -80,6 +81,16 @@ def parse_arms(given: Iterable[ActivationLike]) -> list[Arm]:
     if not arms:
         raise UsageError(f"Name at least one arm. {_EXAMPLE}")
     return arms
+
+
+def arms_by_name(given: Iterable[ActivationLike]) -> list[Arm]:
+    """Arms whose activations only the user's script needs to know."""
+    parsed = [split_arm(each if isinstance(each, str) else resolve(each).name) for each in given]
+    if not parsed or len({repr((name, sorted(options.items()))) for _, name, options in parsed}) < len(
+        parsed
+    ):
+        raise UsageError(f"Name at least one arm, and each arm once. {_EXAMPLE}")
+    return [Arm(text, unbuilt(name), options) for text, name, options in parsed]
 
 
 def find_arm(text: str, arms: list[Arm]) -> str:

@@ -11,9 +11,9 @@ from typing import Any
 
 from actlab.common.wording import duration, plural, slug
 from actlab.errors import UsageError
-from actlab.lab.arms import find_arm, parse_arms
+from actlab.lab.arms import find_arm
 from actlab.lab.equal_time import at_equal_time, undecided_at_equal_time
-from actlab.lab.plan import Plan, TaskChoice
+from actlab.lab.plan import Plan, TaskChoice, arms_for
 from actlab.lab.progress import Progress
 from actlab.lab.provenance.digests import conflict, describe
 from actlab.lab.report import Finished, conclude
@@ -38,7 +38,7 @@ class Comparison:
     """Whether, without a number of seeds, it goes on until it knows."""
 
     def __init__(self, arms: Sequence[str], settings: Settings) -> None:
-        self.settings, self.arms = settings, parse_arms([arms] if isinstance(arms, str) else arms)
+        self.settings, self.arms = settings, arms_for(settings, [arms] if isinstance(arms, str) else arms)
         self.baseline = find_arm(settings.baseline, self.arms) if settings.baseline is not None else None
         if settings.equal_time and len(self.arms) < 2:
             raise UsageError("Equal time needs a baseline and at least one other arm.")
@@ -64,7 +64,9 @@ class Comparison:
             study = self.study(plan)
             specs = [plan.spec(arm, study) for arm in self.arms]
             tracker = plan.runner.tracker
-            store = Store(self._folder(plan.setup), tracker.changed if tracker else None)
+            if folder := self._folder(plan.setup):
+                plan.runner.task.keep_files_in(folder)
+            store = Store(folder, tracker.changed if tracker else None)
             store.check_writable()
             team = self._spread(team, plan, specs, len(seeds))
             where = (

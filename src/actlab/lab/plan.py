@@ -2,16 +2,16 @@
 
 import shlex
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from inspect import signature
 from pathlib import Path
 from typing import Any
 
-from actlab.activations import ORIGINAL
+from actlab.activations import ORIGINAL, ActivationLike
 from actlab.errors import UsageError
-from actlab.lab.arms import Arm
+from actlab.lab.arms import Arm, arms_by_name, parse_arms
 from actlab.lab.provenance.tracker import Tracker
 from actlab.lab.settings import Settings
 from actlab.lab.spec import RunSpec
@@ -20,6 +20,11 @@ from actlab.lab.workers.runner import Runner
 from actlab.results import Study, lower_is_better
 from actlab.tasks.base import Options
 from actlab.tasks.registry import choose_task
+
+
+def arms_for(settings: Settings, given: Iterable[ActivationLike]) -> list[Arm]:
+    builds = choose_task(settings.task, settings.for_task())[1].builds_activations(settings.for_task())
+    return parse_arms(given) if builds else arms_by_name(given)
 
 
 class TaskChoice:

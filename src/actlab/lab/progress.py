@@ -29,6 +29,7 @@ class Progress:
         self._walls: dict[str, list[float]] = defaultdict(list)
         self._finished: list[float] = []
         self._errors: set[str] = set()
+        self._notes: set[str] = set()
         self._spoke = time.monotonic()
         self._live = False
 
@@ -67,6 +68,9 @@ class Progress:
     def finished(self, spec: RunSpec, record: Record) -> None:
         wall = max(time.monotonic() - self._running.pop(spec)[0] - record.compile_seconds, 0)
         self.done += 1
+        for note in [note for note in record.observed.get("notes", ()) if note not in self._notes]:
+            self._notes.add(note)
+            self.say(note)
         self._walls[record.arm].append(wall)
         if record.status == "finished":
             self._finished.append(wall)

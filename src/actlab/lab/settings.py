@@ -3,7 +3,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import Field, dataclass, field, fields
 from numbers import Real
 from pathlib import Path
@@ -92,11 +92,17 @@ class Settings:
         _ALL, "PIXELS", "The side that images are scaled to.", kind=int, for_task=True
     )
     flip: bool | None = _option(_ALL, "--flip/--no-flip", "Whether to train on mirror images.", for_task=True)
+    run: str | Sequence[str] | None = _option(
+        "compare", "COMMAND", 'Your own script, such as "python train.py --seed {seed}".', for_task=True
+    )
+    score_file: str | Path | None = _option(
+        "compare", "FILE", "A JSON or CSV file that --run writes its score to.", for_task=True
+    )
     train: Callable[..., Any] | str | None = _option(
         "compare", "FILE.py:FUNCTION", "Your own train(make_activation, seed, ...) -> score.", for_task=True
     )
     metric: str | None = _option(
-        "compare", "NAME", "The name of your own score, and its key in a returned dict.", for_task=True
+        "compare", "NAME", "The name of your own score, as it is printed or returned.", for_task=True
     )
     lower_is_better: bool | None = _option(
         "compare report judge", "--lower-is-better/--higher-is-better", "Default: as the metric's name says."

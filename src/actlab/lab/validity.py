@@ -11,6 +11,10 @@ _USE_IT = (
     "Build the model with make_activation(), or call actlab.swap(model, make_activation), and check that the "
     "model keeps the module. A copy of PyTorch's TransformerDecoderLayer drops it: use actlab.swap there."
 )
+_ADVICE = {
+    "compiled": _USE_IT,
+    "named": "Make the script act on {arm}, or leave {arm} out for actlab to do it.",
+}
 
 
 def check_runs(records: Iterable[Record]) -> None:
@@ -38,7 +42,8 @@ def check_runs(records: Iterable[Record]) -> None:
         if len(own) > 1 and same_seed and (same_input or same_score):
             raise UsageError(
                 f"The seed has no effect on {arm!r}: it seeds torch with {own[0].observed['torch_seed']}, "
-                "so its runs are one run repeated. Seed with the `seed` parameter, or not at all."
+                "so its runs are one run repeated. Seed with the `seed` parameter, or not at all. "
+                "With --run, use the script's {seed}, or leave {seed} out for actlab to set it."
             )
         if (
             len(own) > 2
@@ -51,13 +56,14 @@ def check_runs(records: Iterable[Record]) -> None:
                 "Pass `seed` to each generator. If nothing in the training is random, use --seeds 1."
             )
 
-    # Inside a compiled graph a module cannot be seen running, but its absence shows.
-    compiled = [arm for arm, own in tests.items() if own and own[0].observed["activation"] == "compiled"]
-    for a, b in combinations(compiled, 2):
+    # A module cannot be seen running in a compiled graph, or in a script that is only told its name.
+    unseen = [arm for arm, own in tests.items() if own and own[0].observed["activation"] in _ADVICE]
+    for a, b in combinations(unseen, 2):
         shared = scores[a].keys() & scores[b].keys()
         varied = len({scores[a][seed] for seed in shared}) > 2
         other_formula = tests[a][0].config.get("formula") != tests[b][0].config.get("formula")
         if varied and other_formula and all(scores[a][seed] == scores[b][seed] for seed in shared):
             raise UsageError(
-                f"{a!r} and {b!r} score the same on every seed: the activation is unused. {_USE_IT}"
+                f"{a!r} and {b!r} score the same on every seed: the activation is unused. "
+                + _ADVICE[tests[a][0].observed["activation"]]
             )

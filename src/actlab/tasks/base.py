@@ -85,6 +85,14 @@ class Task(Protocol):
     def check(cls, settings: Mapping[str, Any], options: list[Options]) -> None:
         """Raise UsageError for a mistake in the settings or in an arm's options, before data is loaded."""
 
+    @classmethod
+    def builds_activations(cls, settings: Mapping[str, Any]) -> bool:
+        """False if an arm's name is only passed on, so that it need be no activation that actlab knows."""
+        return True
+
+    def keep_files_in(self, folder: Path) -> None:
+        """Told the folder of results, where there is one, before any run."""
+
     def require(self, attribute: Literal["split", "budget"]) -> None:
         """Raise UsageError if runs cannot honour this attribute of their trial."""
 

@@ -13,9 +13,10 @@ TASKS: dict[str, type[Task] | str] = {
     "vision": "actlab.tasks.vision.task:VisionTask",
     "text": "actlab.tasks.text.task:TextTask",
     "function": "actlab.tasks.function:FunctionTask",
+    "command": "actlab.tasks.command.task:CommandTask",
 }
 """Name -> the class, or where to import it from on first use."""
-IMPLIED_BY = {"train": "function"}
+IMPLIED_BY = {"run": "command", "train": "function"}
 """Options that choose a task without `--task`."""
 
 

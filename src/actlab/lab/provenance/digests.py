@@ -10,10 +10,7 @@ import re
 import time
 from collections.abc import Iterable, Mapping
 from functools import cache
-from importlib.metadata import distributions
 from pathlib import Path
-
-from xxhash import xxh3_64
 
 UNKNOWN = "unknown"
 """The digest of an input whose state at the time of the run is not known. Nothing matches it."""
@@ -21,7 +18,7 @@ _hashed: dict[tuple[str, str], str] = {}
 
 
 def short_hash(value: object) -> str:
-    return xxh3_64(repr(value).encode()).hexdigest()
+    return hashlib.blake2b(repr(value).encode(), digest_size=8).hexdigest()
 
 
 def signature(path: str) -> str:
@@ -45,6 +42,8 @@ def file_digest(path: str, known: str = "") -> str:
     if known.endswith(key[1]):
         return known
     if key not in _hashed:
+        from xxhash import xxh3_64  # Not at the top: a script's own environment imports this module.
+
         with Path(path).open("rb") as file:
             _hashed[key] = f"{hashlib.file_digest(file, xxh3_64).hexdigest()} {key[1]}"  # type: ignore[arg-type]
     return _hashed[key]
@@ -71,10 +70,15 @@ def _listing(folder: str) -> str:
 
 
 @cache
-def installed_packages() -> dict[str, str]:
-    """Importable name -> a hash of the checksums that the installer recorded for the files under it."""
+def installed_packages(folders: str = "") -> dict[str, str]:
+    """Importable name -> a hash of the checksums that the installer recorded for the files under it.
+
+    `folders` are those of another environment, written as in PYTHONPATH.
+    """
+    from importlib.metadata import distributions
+
     packages: dict[str, str] = {}
-    for distribution in distributions():
+    for distribution in distributions(path=folders.split(os.pathsep)) if folders else distributions():
         lines = re.findall(
             r"^((\w+)(?:/|\.py|\.cp).*,sha256=.*)$", distribution.read_text("RECORD") or "", re.M
         )
@@ -105,7 +109,8 @@ def digest(kind: str, target: str, known: str = "") -> str:
         case "variable":
             return short_hash(os.environ.get(target))
         case "packages":
-            return short_hash([installed_packages().get(name) for name in target.split(",")])
+            names, _, folders = target.partition(" in ")
+            return short_hash([installed_packages(folders).get(name) for name in names.split(",")])
     return UNKNOWN
 
 

@@ -90,6 +90,8 @@ class Tracker:
                 continue
             if kind in ("variable", "program", "cwd"):
                 self.inputs[kind, target] = state
+            elif kind == "packages":
+                self.inputs[kind, target] = digest(kind, target)
             elif (digest(kind, target) if kind == "path" else signature(target)) != state:
                 if kind in ("file", "folder"):  # It changed after it was read. Any other is the run's output.
                     self.inputs[kind, target] = UNKNOWN

@@ -1,28 +1,35 @@
-"""Sees what running code reads, in this process and in those that `multiprocessing` starts from it.
+"""Sees what running code reads, in this process and in those that `multiprocessing` or `--run` starts.
 
 An audit hook (PEP 578) sees the files that Python opens, runs and lists. Compiled libraries open files
 unseen, so a path that the user's code passes to a library counts too, which `sys.monitoring` shows.
 """
 
+import atexit
 import json
 import os
+import site
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import gettempdir
 from types import CodeType, FrameType
 from typing import Any
+from uuid import uuid4
 
+from actlab.common.imports import never_compile
 from actlab.common.user_code import LIBRARY_FOLDERS, in_spawned_processes, is_user_module, monitoring
 from actlab.lab.provenance.digests import UNKNOWN, digest, signature
 
 OUTPUT = "output"
 """The state of something that the code made itself before it read it."""
 _IGNORED_PATHS = (*LIBRARY_FOLDERS, "/proc/", "/sys/", "/dev/fd/", "/dev/std", os.devnull)
-_IGNORED_READERS = ("actlab.kernels", "torch._inductor", "torch._dynamo", "triton", "linecache")
+_IGNORED_READERS = (
+    *("actlab.kernels", "torch._inductor", "torch._dynamo", "triton", "linecache"),
+    "actlab.tasks.command.task",  # It copies the working folder, of which the script may read little.
+)
 _SET_FOR_EACH_WORKER = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "OMP_NUM_THREADS", "MKL_NUM_THREADS")
 _PROGRAMS = ("subprocess.Popen", "os.system", "os.posix_spawn")
 _EVENTS = {"open", "exec", "import", "os.rename", "os.listdir", "os.scandir", "sqlite3.connect", *_PROGRAMS}
@@ -32,8 +39,10 @@ _in_child: list[ExitStack] = []
 
 
 class Watch:
-    def __init__(self, start: int, journal: Path, owner: int) -> None:
-        self.start, self.journal, self.owner = start, journal, owner
+    def __init__(self, start: int, journal: str, owner: int, copy: str = "") -> None:
+        self.start, self.journal, self.owner = start, Path(journal), owner
+        self.copy = copy
+        """A folder in which the code runs on copies of files: `copy/a/b` stands for `/a/b`."""
         self.seen: dict[tuple[str, str], str] = {}
         """(kind, target) -> its state when first used. Child processes add theirs through the journal."""
 
@@ -41,18 +50,26 @@ class Watch:
         if (kind, target) not in self.seen:
             self.seen[kind, target] = state
             if os.getpid() != self.owner:
-                with self.journal.open("a", encoding="ascii") as file:
+                with open(self.journal, "a", encoding="ascii", opener=partial(os.open, mode=0o600)) as file:
                     file.write(json.dumps([kind, target, state]) + "\n")
 
     def note_path(self, kind: str, given: Any, state: str = "") -> None:
         name = os.fsdecode(given)
         path = os.path.abspath(name)  # noqa: PTH100
-        if (kind, path) in self.seen or path.startswith(_IGNORED_PATHS) or path == str(self.journal):
+        if path.startswith(_IGNORED_PATHS) or path == str(self.journal):
             return
+        if is_copy := bool(self.copy) and path.startswith(self.copy + os.sep):
+            path = path.removeprefix(self.copy)
+        elif self.copy and path.startswith(str(Path(self.copy).parent)):  # What actlab keeps beside it.
+            return
+        if (kind, path) in self.seen:
+            return
+        if is_copy and kind == "file" and state != OUTPUT:  # The original may have changed since the copy.
+            state = UNKNOWN if os.path.isfile(path) and self.is_new(Path(path).stat()) else signature(path)  # noqa: PTH113
         if not state and kind != "path" and os.path.exists(path) and self.is_new(Path(path).stat()):  # noqa: PTH110
             state = OUTPUT if kind != "folder" else ""
         self.note(kind, path, state or (digest(kind, path) if kind == "path" else signature(path)))
-        if not Path(name).is_absolute() and state != OUTPUT:
+        if (is_copy or not Path(name).is_absolute()) and state != OUTPUT:
             self.note("cwd", "", "")
 
     def is_new(self, found: os.stat_result) -> bool:
@@ -134,22 +151,21 @@ class _WatchedEnvironment(os._Environ):  # type: ignore[type-arg]
 
 @cache
 def _install_hook() -> None:
+    never_compile(_on_call, _audit)
     sys.addaudithook(_audit)  # A hook cannot be removed. It does nothing while no watch is active.
 
 
 @cache
-def _scratch() -> TemporaryDirectory[str]:
-    return TemporaryDirectory(prefix="actlab-")
+def _journal() -> Path:
+    """One name for all runs, as a child may outlive its run. The file exists only once a child has read."""
+    return Path(gettempdir(), f"actlab-journal-{uuid4().hex}")
 
 
-def _begin(start: int, journal: Path, owner: int) -> ExitStack:
+def _begin(*arguments: Any) -> ExitStack:
     """Start watching. Closing the stack stops it, which a child process never does."""
     _install_hook()
-    if dynamo := sys.modules.get("torch._dynamo.eval_frame"):  # It would try to compile the callbacks.
-        dynamo.skip_code(_on_call.__code__)
-        dynamo.skip_code(_audit.__code__)
     stack = ExitStack()
-    _active.append(Watch(start, journal, owner))
+    _active.append(Watch(*arguments))
     stack.callback(_active.pop)
     stack.callback(setattr, os.environ, "__class__", type(os.environ))
     os.environ.__class__ = _WatchedEnvironment
@@ -158,14 +174,24 @@ def _begin(start: int, journal: Path, owner: int) -> ExitStack:
 
 
 def _begin_in_child(*arguments: Any) -> None:
-    _in_child.append(_begin(*arguments))
+    if not _in_child:  # A process of `--run` may be started by `multiprocessing` too.
+        _in_child.append(_begin(*arguments))
+        if _active[-1].copy:
+            atexit.register(_note_packages, _active[-1])
+
+
+def _note_packages(watch: Watch) -> None:
+    """A command's Python may have other packages than actlab's, and imports others."""
+    folders = os.pathsep.join(map(os.path.realpath, (*site.getsitepackages(), site.getusersitepackages())))
+    names = {name for name in list(sys.modules) if name.isidentifier()} - sys.stdlib_module_names
+    watch.note("packages", f"{','.join(sorted(names))} in {folders}", "")
 
 
 @contextmanager
 def watching(collect: Callable[[Watch], None]) -> Iterator[Watch]:
     """Watch the block. However it ends, `collect` then gets all that it and its child processes read."""
-    journal = Path(_scratch().name, "journal")
-    arguments = time.time_ns(), journal, os.getpid()
+    journal = _journal()
+    arguments = time.time_ns(), str(journal), os.getpid()
     stack, watch = _begin(*arguments), _active[-1]
     try:
         with stack, in_spawned_processes(_begin_in_child, *arguments):
@@ -174,5 +200,8 @@ def watching(collect: Callable[[Watch], None]) -> Iterator[Watch]:
         if journal.exists():
             taken = journal.replace(journal.with_suffix(".taken"))
             for kind, target, state in map(json.loads, taken.read_bytes().split(b"\n")[:-1]):
-                watch.note(kind, target, state)
+                # A variable that a launcher has set, such as RANK, counts as it is here.
+                is_inherited = kind == "variable" and state != OUTPUT
+                watch.note(kind, target, digest(kind, target) if is_inherited else state)
+            taken.unlink()
         collect(watch)

@@ -35,6 +35,7 @@ def context(setup: dict[str, Any]) -> str:
     forms = {
         "function": "{}",
         "model": "{}",
+        "run": "{}",
         "tag": "tag {}",
         "data": "{}",
         "preset": "preset {}",

@@ -1,0 +1,1 @@
+"""Any training script as a task: `--run COMMAND`."""
