@@ -175,6 +175,7 @@ class Comparison:
     def _announce(self, specs: list[RunSpec], seeds: list[int], where: str, store: Store) -> None:
         setup, say = specs[0].setup, self.progress.say
         what = f"{setup['function']}()" if "function" in setup else setup.get("data", setup["task"])
+        what = setup.get("run", what)
         what += f", preset {setup['preset']}" if "preset" in setup else ""
         stored = f" Runs are stored in {store.folder}." if store.folder else ""
         count = plural(len(seeds), "seed")

@@ -28,7 +28,8 @@ OUTPUT = "output"
 _IGNORED_PATHS = (*LIBRARY_FOLDERS, "/proc/", "/sys/", "/dev/fd/", "/dev/std", os.devnull)
 _IGNORED_READERS = (
     *("actlab.kernels", "torch._inductor", "torch._dynamo", "triton", "linecache"),
-    "actlab.tasks.command.task",  # It copies the working folder, of which the script may read little.
+    # These copy the working folder, of which the script may read little, and read what it wrote.
+    *(f"actlab.tasks.command.{name}" for name in ("workspace", "process", "task", "scores")),
 )
 _SET_FOR_EACH_WORKER = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "OMP_NUM_THREADS", "MKL_NUM_THREADS")
 _PROGRAMS = ("subprocess.Popen", "os.system", "os.posix_spawn")
