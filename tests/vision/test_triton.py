@@ -23,8 +23,9 @@ MODE = "Triton, CUDA graph"
 
 
 def test_the_interpreted_kernels_match_the_plain_step():
-    options = {"width2": 8, "skip": True, "deep": True, "sites": 26, "kernel1": 2, "jitter": 0.2}
-    case = json.dumps([["concat_relu2", options, 11, [9, True, True, 0]]])
+    """ReLU's zeros tie in the pools, where the weights' gradient depends on which of them wins."""
+    options = {"width2": 8, "skip": True, "deep": True, "sites": 356, "kernel1": 2, "jitter": 0.2}
+    case = json.dumps([["concat_relu", options, 11, [9, True, True, 0]]])
     done = subprocess.run(
         [sys.executable, SCRIPT, case],
         env=os.environ | {"TRITON_INTERPRET": "1"},
@@ -50,6 +51,7 @@ def across_channels(x):
             32,
             (16, False, True, 0),
         ),
+        ("relu", {}, 16, (16, False, False, 0)),
         ("star_relu", {"alternate": True}, 13, (13, False, False, 0)),
         ("asqu", {"alternate": True, "width1": 6, "width3": 130}, 16, (16, False, False, 1)),
         ("concat_relu2", {"skip": True, "alternate": True}, 20, (20, False, False, 0)),

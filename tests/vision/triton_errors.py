@@ -10,6 +10,7 @@ from actlab.activations import resolve
 from actlab.tasks import graphed
 from actlab.tasks.base import Trial
 from actlab.tasks.vision.engine import Stage, VisionEngine
+from actlab.tasks.vision.gpu import convolution
 from actlab.tasks.vision.gpu import step as kernels
 from actlab.tasks.vision.recipe import PRESETS
 from actlab.tasks.vision.trainer import Data, VisionTrainer
@@ -43,4 +44,5 @@ def errors(name, options, whole, stage, device="cpu"):
 
 
 if __name__ == "__main__":
+    convolution.convolution_tile = lambda *shape: convolution.Tile(32, 32, 256, 4, 1)  # fewer, larger steps
     print(json.dumps([errors(*case) for case in json.loads(sys.argv[1])]))

@@ -3,6 +3,8 @@
 import os
 import platform
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -64,6 +66,16 @@ def has_triton(device: str) -> bool:
         and torch.cuda.get_device_capability(device) >= (7, 0)
         and installed()
     )
+
+
+@contextmanager
+def cudnn_search(enabled: bool) -> Iterator[None]:
+    """Whether cuDNN times its algorithms for each new shape. Its other settings stay as they are."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, enabled
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
 
 
 def synchronize(device: str) -> None:

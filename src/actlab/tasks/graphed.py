@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from actlab.tasks.devices import cudnn_search
 from actlab.tasks.engine import Engine, Function, Step
 
 Probe = dict[str, Tensor]
@@ -52,7 +53,7 @@ def prepare(engine: Engine, examples: Sequence[Step]) -> None:
     if engine.graphs_failed or not steps:
         return
     inputs = engine.test_inputs(steps[0].batch)
-    with torch.backends.cudnn.flags(enabled=True, benchmark=False):  # a search would outlast these few calls
+    with cudnn_search(False):  # a search would outlast these few calls
         start = _starting_state(engine, inputs)
         expected = [_probe_step(engine, engine.plain_step, start, step) for step in steps]
         if not all(value.isfinite().all() for value in expected[0].values()):

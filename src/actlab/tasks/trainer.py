@@ -15,7 +15,7 @@ from actlab.activations import compile_seconds, wait_for_kernels
 from actlab.models.watch import watch
 from actlab.tasks import graphed
 from actlab.tasks.base import Outcome, Trial
-from actlab.tasks.devices import has_triton, synchronize
+from actlab.tasks.devices import cudnn_search, has_triton, synchronize
 from actlab.tasks.engine import Engine, Step
 from actlab.tasks.memory import reusing_memory
 
@@ -37,8 +37,7 @@ def tuned_for(device: str) -> Iterator[None]:
             stack.enter_context(reusing_memory())
         elif device.startswith("cuda"):
             stack.enter_context(torch.cuda.device(device))
-            stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
-            torch.backends.cudnn.benchmark = True
+            stack.enter_context(cudnn_search(True))
         yield
 
 

@@ -23,13 +23,13 @@ class Tile(NamedTuple):
 
 @triton.jit
 def _pool(y, BLOCK_O: tl.constexpr, BLOCK_N: tl.constexpr):
-    """The greatest of four blocks of columns, and which it is: each value's last two bits carry that."""
-    cell = tl.arange(0, 4 * BLOCK_N)[None, :] // BLOCK_N
-    y = (y.to(tl.int32, bitcast=True) & -4 | cell).to(tl.float32, bitcast=True)
+    """The greatest of four blocks of columns, and which. As in PyTorch, NaN wins, or else the first."""
     left, right = tl.split(tl.permute(tl.reshape(y, (BLOCK_O, 2, 2, BLOCK_N)), (0, 3, 1, 2)))
-    upper, lower = tl.split(tl.maximum(left, right, propagate_nan=tl.PropagateNan.ALL))
-    y = tl.maximum(upper, lower, propagate_nan=tl.PropagateNan.ALL)
-    return y, (y.to(tl.int32, bitcast=True) & 3).to(tl.int8)
+    later = (right > left) | (right != right)
+    upper, lower = tl.split(tl.where(later, right, left))
+    upper_cell, lower_cell = tl.split(later.to(tl.int32))
+    below = (lower > upper) | (lower != lower)
+    return tl.where(below, lower, upper), tl.where(below, 2 + lower_cell, upper_cell).to(tl.int8)
 
 
 @triton.jit(do_not_specialize=["images", "in_side", "out_side"])
@@ -78,11 +78,11 @@ def _convolve(
 
     image = first + tl.arange(0, BLOCK_N)[None, :]
     row, inside = pixel * images + image, (image < images) & (output < OUTPUTS)
+    rounded = y.to(y_at.dtype.element_ty)
     if WINDOW == 2:
-        y, winner = _pool(y, BLOCK_O, BLOCK_N)
+        rounded, winner = _pool(rounded, BLOCK_O, BLOCK_N)
         if winner_at is not None:
             tl.store(winner_at + (row * OUTPUTS + output), winner, inside)
-    rounded = y.to(y_at.dtype.element_ty)
     y = rounded.to(tl.float32)
     if activate is None:
         tl.store(y_at + (row * OUTPUTS + output), rounded, inside)
