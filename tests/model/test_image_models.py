@@ -100,7 +100,7 @@ def test_the_user_hears_once_of_stacked_squares_and_of_the_sites_and_the_time(ca
     assert [str(each.message)[:27] for each in caught] == ["relu2 in mlp: Squares stack"]
     said = capfd.readouterr().err
     assert said.count("Swapped 2 sites to relu2") == 1
-    assert said.index("A run of 40 steps takes about") < said.index("[1/")
+    assert said.index("A run of 3 steps takes about") < said.index("[1/")
 
 
 def test_include_chooses_sites():

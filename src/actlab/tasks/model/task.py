@@ -58,6 +58,7 @@ class ModelTask(BuiltinTask):
         mixed = device.startswith("cuda") and (has_bf16(device) if bf16 is None else bf16)
         super().__init__(preset, recipe, device, torch.bfloat16 if mixed else torch.float32)
         self._swaps: dict[Hashable, str] = {}
+        self._arms: list[Recipe] = []
         self._check_memory(device)
         model = tried(self.architecture, self.sizes(recipe), hint)
         self.parameter_count = sum(parameter.numel() for parameter in model.parameters())
@@ -124,6 +125,7 @@ class ModelTask(BuiltinTask):
     def configure(self, activation: Activation, options: Options) -> dict[str, Any]:
         """Also tries the arm's swap, so that its errors come before any run and its warnings come once."""
         recipe = self.recipe_for(activation, options)
+        self._arms.append(recipe)
         key = activation.fingerprint, recipe.alternate, recipe.include, recipe.exclude
         if key not in self._swaps and (activation is not ORIGINAL or any(key[1:])):
             _, result = assemble(self.architecture, self.sizes(recipe), activation, recipe, 0)
@@ -135,10 +137,11 @@ class ModelTask(BuiltinTask):
         return super().configure(activation, options)
 
     def briefing(self) -> list[str]:
-        recipe = self.recipe
+        """The sites of each swap and, on a CPU, about how long the first arm's runs take."""
+        recipe = self._arms[0] if self._arms else self.recipe
         text = f"{self.architecture.name} has {self.parameter_count:,} parameters, and trains afresh."
         if self.device_type == "cpu":
-            seconds = self._step_seconds() * (recipe.steps + self.test_examples / (3 * recipe.batch))
+            seconds = self._step_seconds(recipe) * (recipe.steps + self.test_examples / (3 * recipe.batch))
             text += (
                 f" A run of {plural(recipe.steps, 'step')} takes about {duration(seconds)} on "
                 f"{plural(torch.get_num_threads(), 'core')} here."
@@ -148,11 +151,11 @@ class ModelTask(BuiltinTask):
                 text += f" A GPU or a smaller model takes less.{shorter}"
         return [*self._swaps.values(), text]
 
-    def _step_seconds(self) -> float:
+    def _step_seconds(self, recipe: Recipe) -> float:
         """The time of a second step, since the first also allocates."""
-        step = Step(example_batch(self.sizes(self.recipe), self.recipe.batch), torch.tensor(0.0))
+        step = Step(example_batch(self.sizes(recipe), recipe.batch), torch.tensor(0.0))
         with tuned_for("cpu"), seeded(0, "dropout"):
-            engine = self.make_engine(ORIGINAL, self.recipe, "cpu")
+            engine = self.make_engine(ORIGINAL, recipe, "cpu")
             engine.step(step)
             started = time.perf_counter()
             engine.step(step)
