@@ -112,6 +112,8 @@ def test_a_comparison_learns_offline_and_shows_sparsity(tmp_path, capsys):
     assert (
         gelu["measures"]["zeros"] < 0.05 < 0.3 < relu2["measures"]["zeros"] < relu2["measures"]["skippable"]
     )
+    weights = 4 * 64 * 64 + 2 * 64 * 256 + 64 * 256  # Attention, the block and the head.
+    assert relu2["measures"]["unread"] == pytest.approx(relu2["measures"]["zeros"] * 64 * 256 / weights)
     assert f"{relu2['measures']['skippable']:.1%}" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 

@@ -134,6 +134,8 @@ def footnotes(result: Analysis) -> Iterator[str]:
             "Zeros is the share of activations that are exactly zero. Skippable is the share of hidden units "
             "that can be left out for a 20% error in their block's output (CETT 0.2)."
         )
+    if any("unread" in row.measures for row in result.arms):
+        yield "Unread is the share of the network's weights that those zeros spare each token from reading."
     if any(row.seconds is not None for row in result.arms):
         compiling = sum(record.compile_seconds or 0.0 for record in result.records)
         apart = f" Compiling took another {in_seconds(compiling)} s in all." if compiling >= 0.05 else ""

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
-from actlab.models.sparsity import sparsity
+from actlab.activations import FeedForward
+from actlab.models.sparsity import Sparsity, sparsity
 from actlab.tasks.engine import Step
 from actlab.tasks.seeds import stream
 from actlab.tasks.text.engine import TextEngine, schedule
@@ -36,6 +37,16 @@ def bits_per_byte(predict: Callable[[Tensor], Tensor], text: Tensor, context: in
         for part, wanted in zip(inputs.split(batch), targets.split(batch), strict=True)
     ]
     return sum(torch.stack(nats).tolist()) / (len(text) - 1) / math.log(2)
+
+
+def unread(network: nn.Module, found: Sparsity) -> float:
+    """The share of all linear layers' weights that one token need not read: those that only meet a zero."""
+    saved = 0.0
+    for site in found.layers:
+        path, _, name = site.name.rpartition(".")
+        if name == "activation" and isinstance(block := network.get_submodule(path), FeedForward):
+            saved += site.zeros * block.down.weight.numel() * (1 if block.gate is None else 2)
+    return saved / sum(each.weight.numel() for each in network.modules() if isinstance(each, nn.Linear))
 
 
 class TextTrainer(Trainer[TextEngine, Recipe, Data]):
@@ -68,4 +79,5 @@ class TextTrainer(Trainer[TextEngine, Recipe, Data]):
         windows = self.data.test.unfold(0, self.recipe.context, self.recipe.context)
         sample = windows[:: max(1, windows.numel() // 4096)].long()
         found = sparsity(self.engine.network, sample, cett=CETT)
-        return {"zeros": found.zeros} | ({} if found.skippable is None else {"skippable": found.skippable})
+        skippable = {} if found.skippable is None else {"skippable": found.skippable}
+        return {"zeros": found.zeros, **skippable, "unread": unread(self.engine.network, found)}
