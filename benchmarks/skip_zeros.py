@@ -2,7 +2,7 @@
 
 blocks  A stack of 2,048 x 8,192 ReLU² blocks that does not fit the cache, at each share of zeros and batch.
 t5      google-t5/t5-small translates three sentences.
-lm      A random ReLU² language model of 1.0 billion parameters, with 90% zeros, generates text.
+lm      A random ReLU² language model of 1.1 billion parameters, with 90% zeros, generates text.
 
 The variants take turns, and each time is a median. On CUDA, blocks are also timed in a CUDA graph.
 """
@@ -135,10 +135,10 @@ def lm(options, dtype):
 
     sizes = {"hidden_size": WIDTH, "intermediate_size": HIDDEN, "num_hidden_layers": 22, "vocab_size": 32000}
     heads = {"num_attention_heads": 32, "num_key_value_heads": 4}
-    config = ArceeConfig(**sizes, **heads, mlp_bias=True, tie_word_embeddings=True)
+    config = ArceeConfig(**sizes, **heads, mlp_bias=True, tie_word_embeddings=False)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
-    model.to_empty(device=options.device).eval().tie_weights()
+    model.to_empty(device=options.device).eval()
     model.model.rotary_emb = type(model.model.rotary_emb)(config).to(options.device)
     noise = (torch.randn(32001 * WIDTH * 2, device=options.device) * WIDTH**-0.5).to(dtype)
     for name, p in model.named_parameters():  # Windows on one draw, since a billion draws take a while.

@@ -98,6 +98,8 @@ KINDS = {
     "called": (Called, "up down"),
     "ours": (lambda: actlab.FeedForward(WIDTH, HIDDEN), "up down"),
     "ours gated": (lambda: actlab.FeedForward(WIDTH, HIDDEN, gated=True, bias=False), "up value down"),
+    "concat": (lambda: actlab.FeedForward(WIDTH, HIDDEN, "concat_relu2"), "down"),
+    "drelu": (lambda: actlab.FeedForward(WIDTH, HIDDEN, "drelu", bias=False), "up down"),
     "chain": (
         lambda: nn.Sequential(
             nn.Linear(WIDTH, 99), nn.ReLU(), nn.Linear(99, 99), nn.ReLU(), nn.Linear(99, 3)
@@ -135,7 +137,7 @@ def test_large_and_dense_batches_take_the_dense_path(used):
     used.clear()
     fast(torch.randn(33, WIDTH))
     fast.up.bias.fill_(5)
-    fast(torch.randn(8, WIDTH))
+    fast(torch.randn(9, WIDTH))
     assert not used
 
 
@@ -304,6 +306,16 @@ def test_compilers_autocast_and_transforms_take_the_dense_path():
         torch.testing.assert_close(fast(x), dense(x))
     fast.act.compile(backend="aot_eager")
     agree(dense, fast)
+
+
+@pytest.mark.parametrize("shape", [(1,), (2, 3)])
+def test_a_compiled_model_in_bf16_and_its_gradients(shape, monkeypatch):
+    monkeypatch.setattr(cpu, "EMULATED", (torch.bfloat16,))
+    dense, fast = pair(Block().bfloat16())
+    x, results = torch.randn(*shape, WIDTH).bfloat16(), []
+    for model in (dense, torch.compile(fast, backend="aot_eager", fullgraph=True)):
+        results.append((y := model(x), torch.autograd.grad(y.sum(), list(model.parameters()))))
+    torch.testing.assert_close(*results, atol=0.02, rtol=0.02)
 
 
 @torch.no_grad()

@@ -68,7 +68,7 @@ def test_products_agree_and_the_screen_skips(backend, dtype):
 @pytest.mark.skipif(bool(compiler.missing()), reason="needs a C++ compiler")
 @settings(max_examples=60)
 @given(
-    st.tuples(st.integers(1, 4), st.integers(1, 300), st.integers(1, 200)),
+    st.tuples(st.integers(1, 4), st.integers(1, 600), st.integers(1, 200)),
     st.sampled_from(DTYPES[:2]),
     st.tuples(*[st.sampled_from([1e-25, 1e-3, 1, 1e9])] * 2),
     st.sampled_from([1, 5]),

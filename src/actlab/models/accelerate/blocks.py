@@ -4,14 +4,16 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
+import torch
 from torch import nn
 
+from actlab.activations import Activation
 from actlab.activations.eligible import has_kernels
 from actlab.models.accelerate.deferred import reaches_relu
 from actlab.models.accelerate.layer import Skipping
-from actlab.models.inspect.curves import curve
+from actlab.models.inspect.curves import curve, definition
 from actlab.models.inspect.graph import PER_UNIT, Node, walk
 from actlab.models.inspect.layers import is_dense, width_of
 from actlab.models.inspect.sites import ActivationSite, label, survey
@@ -74,7 +76,12 @@ def _layers_around(call: Node) -> dict[str, Any]:
 
 def _why_not_site(site: ActivationSite) -> str:
     values = curve(site.activation)
-    if values is None or any(y != 0 for x, y in values.items() if x < 0):
+    if site.expansion == 2:  # Half of a concat ReLU's outputs are zero.
+        ours = cast(Activation, definition(site.activation))
+        has_zeros = not ours.learn and int(ours.plain(torch.linspace(-8, 8, 16), -1).count_nonzero()) <= 16
+    else:
+        has_zeros = values is not None and all(y == 0 for x, y in values.items() if x < 0)
+    if not has_zeros:
         return f"{label(site.activation)} is not zero for all negative inputs. See actlab.convert"
     if isinstance(site.owner, nn.TransformerEncoderLayer) and site.owner.self_attn.batch_first:
         return "PyTorch runs this layer as one fused operation"

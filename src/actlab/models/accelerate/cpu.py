@@ -1,7 +1,6 @@
 """The products on a CPU: products.cpp.in, and the rules for when it beats PyTorch's dense ones."""
 
 import struct
-from functools import cache
 from pathlib import Path
 
 import torch
@@ -14,22 +13,25 @@ from actlab.models.accelerate.weights import UnitWeights
 
 _PROJECTION, _COMBINATION = struct.Struct("10q2d").pack, struct.Struct("8q").pack
 
+_IS_NATIVE = {
+    torch.bfloat16: getattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", bool),
+    torch.float16: getattr(torch.ops.mkldnn, "_is_mkldnn_fp16_supported", bool),
+}
+EMULATED = tuple(dtype for dtype, is_native in _IS_NATIVE.items() if not is_native())
+"""The dtypes whose matrices PyTorch multiplies with loops of its own, for want of instructions."""
+
 
 def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-@cache
-def is_emulated(dtype: torch.dtype) -> bool:
-    """Whether PyTorch multiplies such matrices with loops of its own, for want of instructions."""
-    name = DTYPES.get(dtype, "fp32")
-    native = getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported", bool)
-    return name != "fp32" and not native()
-
-
 def combine_in_fp32(hidden: Tensor, rows: Tensor, bias: Tensor | None) -> Tensor:
     """`hidden @ rows + bias`. With this layout, PyTorch's emulated product is tens of times slower."""
     flat, step = hidden.reshape(-1, len(rows)), max((1 << 20) // rows.shape[1], 1)
+    if torch.compiler.is_compiling():
+        flat, rows = flat.float(), rows.float()
+        y = (flat.T * rows).sum(0) if flat.shape[0] == 1 else flat @ rows  # The first fuses into one pass.
+        return (y if bias is None else y + bias).to(hidden.dtype).view(*hidden.shape[:-1], rows.shape[1])
     y = F.linear(flat[:, :step].float(), rows[:step].float().T, None if bias is None else bias.float())
     for start in range(step, len(rows), step):
         y.addmm_(flat[:, start : start + step].float(), rows[start : start + step].float())
@@ -39,7 +41,7 @@ def combine_in_fp32(hidden: Tensor, rows: Tensor, bias: Tensor | None) -> Tensor
 class Products:
     """Inputs are contiguous, and shaped (..., width) or (..., units)."""
 
-    most_projected = 4
+    most_projected = 8
     """Tokens. Beyond that a dense product is limited by arithmetic, which the screen does not save."""
     most_combined = 32
 
@@ -50,7 +52,7 @@ class Products:
             cpu.fill(Path(__file__).with_name("products.cpp.in"), dtype, element=DTYPES[dtype])
         )
         # How many times over the kernel may read the weight's size before a dense product is quicker.
-        self._passes = 8 if is_emulated(dtype) else 1
+        self._passes = 8 if dtype in EMULATED else 1
 
     def pays(self, weight: Tensor) -> bool:
         return True

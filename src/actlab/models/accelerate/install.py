@@ -44,10 +44,8 @@ class Acceleration:
                 module.undo()
 
     def to_dict(self) -> dict[str, Any]:
-        lists = {"blocks": self.blocks, "skipped": self.skipped}
-        return {name: list(map(asdict, each)) for name, each in lists.items()} | {
-            "extra_bytes": self.extra_bytes
-        }
+        blocks, skipped = list(map(asdict, self.blocks)), list(map(asdict, self.skipped))
+        return {"blocks": blocks, "skipped": skipped, "extra_bytes": self.extra_bytes}
 
     def __repr__(self) -> str:
         memory = f", with {self.extra_bytes / 1e6:,.1f} MB more memory" if self.extra_bytes else ""

@@ -9,7 +9,7 @@ import sys
 import threading
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -100,17 +100,29 @@ def _is_plain(x: Tensor) -> bool:
 class Skipping(nn.Module):
     """The methods that a layer gains."""
 
+    bias: Tensor | None
     _dense_class: type[nn.Module]
     _skipping: State
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self._parameters.get("weight")
-        if torch.compiler.is_compiling() or type(weight) is not nn.Parameter or type(input) is torch.fx.Proxy:
+        if type(weight) is not nn.Parameter or isinstance(input, torch.fx.Proxy):
             return super().forward(input)
-        y = self._skip(input, weight, self.bias)
+        y = None if torch.compiler.is_compiling() else self._skip(input, weight, self.bias)
+        if y is None and self._has_slow_layout(input, weight):
+            return cpu.combine_in_fp32(input, weight.T, self.bias)
         return super().forward(input) if y is None else y
 
-    def _skip(self, x: Tensor, weight: Tensor, bias: Any) -> Tensor | None:
+    def _has_slow_layout(self, x: Tensor, weight: Tensor) -> bool:
+        return (
+            weight.dtype in cpu.EMULATED
+            and weight.is_cpu
+            and isinstance(self, nn.Linear)
+            and not weight.is_contiguous()
+            and (x.dtype, x.shape[-1:]) == (weight.dtype, weight.shape[1:])
+        )
+
+    def _skip(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
         """The output, or None for the dense path."""
         state = self._skipping
         if gpu.is_capturing(weight):
@@ -121,6 +133,8 @@ class Skipping(nn.Module):
             state.is_training |= self.training
             self._release()
             return None
+        if x.is_cpu and torch.is_autocast_enabled("cpu"):  # Its casts would keep a layout that is slow.
+            self._release()
         if not (_is_plain(x) and _fits(x, weight, bias, weight.shape[isinstance(self, nn.Linear)])):
             return None
         prepared = self._prepared(weight, x.numel() // x.shape[-1])
@@ -131,10 +145,7 @@ class Skipping(nn.Module):
             return defer(
                 x, prepared.weights.rows.shape[0], _Projection(x, prepared, bias, weight._lazy_clone())
             )
-        y = prepared.products.combine(x.contiguous(), prepared.weights, bias) if prepared else None
-        if y is None and x.is_cpu and cpu.is_emulated(x.dtype) and self._rows(weight).is_contiguous():
-            return cpu.combine_in_fp32(x, self._rows(weight), bias)
-        return y
+        return prepared.products.combine(x.contiguous(), prepared.weights, bias) if prepared else None
 
     def _may_defer(self, prepared: Prepared) -> bool:
         plan = self._skipping.plan
@@ -264,7 +275,7 @@ def _fits(x: Tensor, weight: Tensor, bias: Tensor | None, inputs: int) -> bool:
 
 
 @cache
-def _subclass(dense: type[nn.Module]) -> type[Skipping]:
+def _subclass(dense: type) -> type[Skipping]:
     def construct(self: Any, *args: Any, **kwargs: Any) -> None:
         """`type(layer)(...)` makes a dense layer."""
         object.__setattr__(self, "__class__", dense)
@@ -276,7 +287,7 @@ def _subclass(dense: type[nn.Module]) -> type[Skipping]:
 
 def make_skipping(layer: nn.Module, plan: Plan) -> Skipping:
     if not isinstance(layer, Skipping):
-        object.__setattr__(layer, "__class__", _subclass(type(layer)))
+        object.__setattr__(layer, "__class__", _subclass(cast(type, type(layer))))
     assert isinstance(layer, Skipping)
     captured = layer._skipping.captured if "_skipping" in vars(layer) else []
     layer._skipping = State(plan)
@@ -284,6 +295,6 @@ def make_skipping(layer: nn.Module, plan: Plan) -> Skipping:
     return layer
 
 
-def blank_layer(dense: type[nn.Module]) -> nn.Module:
+def blank_layer(dense: type) -> nn.Module:
     """An empty layer to unpickle into. Saved models name this, `State` and `Plan`, so they cannot move."""
     return object.__new__(_subclass(dense))

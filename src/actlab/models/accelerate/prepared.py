@@ -74,7 +74,7 @@ def _products(kind: type[Products], dtype: torch.dtype) -> Products | str:
 def products_for(weight: Tensor) -> Products:
     if weight.dtype not in DTYPES:
         raise Unsuited(f"there is no kernel for {weight.dtype}")
-    products = _products(backend(weight), weight.dtype)
+    products = _products(backend(weight), weight.dtype)  # type: ignore[arg-type]
     if isinstance(products, str):
         raise Unsuited(products)
     return products

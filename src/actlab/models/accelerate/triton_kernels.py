@@ -2,6 +2,7 @@
 
 The weight has one row of `WIDTH` values for each of `UNITS` hidden units. A pointer may be None.
 """
+# mypy: allow-untyped-defs, allow-incomplete-defs
 
 import triton
 import triton.language as tl
