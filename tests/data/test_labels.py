@@ -220,3 +220,37 @@ def test_damaged_and_oversized_archives(make, tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "MOST_PACKED_BYTES", 10_000)
     with pytest.raises(UsageError, match="too large to read packed"):
         load_images(shutil.make_archive(tmp_path / "big", "tar", root))
+
+
+@pytest.mark.parametrize(
+    ("column", "train", "test"),
+    [("is_valid", "False", "True"), ("is_train", 1, 0), ("Split", "train", "PublicTest")],
+)
+def test_a_tables_own_split_is_kept(make, column, train, test):
+    tables = [("a.csv", f"file,label,{column}", f"{{n}}.png,{{c}},{train}", TRAIN)]
+    tables.append(("a.csv", "", f"{{n}}.png,{{c}},{test}", TEST))
+    found = load_images(make("{n}.png", "{n}.png", tables))
+    assert (
+        found.fingerprint
+        == load_images(make("train/{c}/{n}.png", "test/{c}/{n}.png", root="plain")).fingerprint
+    )
+
+
+def test_a_split_of_unknown_name_is_refused(make):
+    tables = [
+        ("a.csv", "file,label,split", "{n}.png,{c},train", TRAIN),
+        ("a.csv", "", "{n}.png,{c},holdout", TEST),
+    ]
+    with pytest.raises(UsageError, match="line 15, has the split 'holdout'"):
+        load_images(make("{n}.png", "{n}.png", tables))
+
+
+def test_folders_are_not_taken_for_classes_beside_a_spreadsheet_of_labels(make):
+    with pytest.raises(UsageError, match=r"Labels\.xlsx.*Save it as CSV"):
+        load_images(make("part_{half}/{n}.png", tables=[("Labels.xlsx", "", "", ())]))
+
+
+def test_a_folder_of_unlabelled_images_is_no_class(make):
+    found = load_images(make("{c}/{n}.png", "Unlabeled/{n}.png"))
+    assert found.classes == CLASSES
+    assert "Skipped 6 images" in found.notes[0]

@@ -165,7 +165,9 @@ def test_text_that_is_all_repeats_is_refused(tmp_path):
         load_text(saved(tmp_path / "a.txt", "To be\n" * 10_000))
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.json", "list.json", "a.parquet", "a.csv"])
+@pytest.mark.parametrize(
+    "name", ["a.jsonl", "a.jsonl.gz", "a.json", "list.json", "a.parquet", "a.csv", "wiki_00", "a.txt"]
+)
 def test_a_table_gives_its_text_field(name, tmp_path):
     texts = [*(text.replace("\n", "\r\n") for text in DOCUMENTS), None, DOCUMENTS[7]]
     rows, path = [{"id": f"n{n}", "text": text} for n, text in enumerate(texts)], tmp_path / "set" / name
@@ -195,6 +197,25 @@ def test_the_text_field_is_the_only_one_or_is_asked_for(tmp_path):
         load_text(saved(tmp_path / "b.jsonl", '{"text": "a"}\n{"txt": "b"}'))
 
 
-def test_other_json_and_csv_files_are_plain_text(tmp_path):
-    for name, text in (("a.json", json.dumps({"a": LINES}, indent=1)), ("a.csv", TEXT.replace(" ", ","))):
-        assert text.encode().startswith(load_text(saved(tmp_path / name, text)).blocks.tobytes())
+def test_a_csv_file_without_a_text_column_is_plain_text(tmp_path):
+    text = TEXT.replace(" ", ",")
+    assert text.encode().startswith(load_text(saved(tmp_path / "a.csv", text)).blocks.tobytes())
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+@pytest.mark.parametrize("value", [{"data": [{"text": text} for text in DOCUMENTS]}, DOCUMENTS])
+def test_json_is_never_trained_on_with_its_keys_and_escapes(value, indent, tmp_path):
+    with pytest.raises(UsageError, match=r"a\.json"):
+        load_text(saved(tmp_path / "a.json", json.dumps(value, indent=indent)))
+    saved(tmp_path / "set" / "settings.json", json.dumps({"size": [1]}, indent=indent))
+    text = saved(tmp_path / "set" / "a.txt")
+    assert load_text(text.parent).fingerprint == load_text(text).fingerprint
+
+
+def test_the_standard_library_holds_no_test_passage_in_its_training_bytes():
+    train, test = (part.tobytes() for part in load_text("stdlib").split("test", 2**30))
+    starts = {train[start : start + WINDOW] for start in range(0, len(train), WINDOW)}
+    assert not any(
+        test[start : start + WINDOW] in starts and test[start + WINDOW : start + 2 * WINDOW] in starts
+        for start in range(len(test))
+    )

@@ -1,6 +1,7 @@
 """The documents in one file: the whole of a text file, or the text field of each row of a table."""
 
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -10,6 +11,7 @@ from actlab.data.tables import READERS, Row, read_table
 from actlab.errors import UsageError
 
 TEXT_FIELDS = ("text", "content", "document", "body", "code")
+_SHEETS = (".csv", ".tsv")
 _COMPRESSED = (".gz", ".zst", ".bz2")
 _TEXT_SUFFIXES = {".txt", ".text", ".md", ".rst", ".tex", ".html", ".xml", *READERS}
 
@@ -28,25 +30,27 @@ def read_documents(file: Path) -> Iterator[str]:
     """Without byte-order marks, and with every line ending as a newline."""
     plain = _unpacked(file)
     if (suffix := plain.suffix.lower()) not in READERS:
-        return iter([_read_text(file)])
-    if plain == file:
+        if not (file.is_file() and _starts_a_table(file, rb'\{(?:".*, ?)?"(?:%s)": ?"')):
+            return iter([_read_text(file)])
+        rows = read_table(file, suffix=".jsonl")  # Under another name, such as `wiki_00`.
+    elif plain == file:
         rows = read_table(file)
     else:
         import pyarrow as pa  # Slow to import.
 
         rows = read_table(plain, pa.input_stream(file))
-    # These are also ordinary files, such as a project's settings.
-    maybe_text = plain == file and suffix in (".csv", ".tsv", ".json")
     try:
         first = list(islice(rows, 100))
-    except UsageError:
-        if not maybe_text or _names_a_text_field(file):
+    except UsageError as error:
+        if plain != file or suffix not in (*_SHEETS, ".json") or _starts_a_table(file, rb".*\b(?:%s)\b"):
             raise
+        if suffix == ".json":  # Such as a project's settings.
+            raise NoTextFieldError(str(error)) from None
         first = []
     named = [
         name for usual in TEXT_FIELDS for row in first[:1] for name in row.cells if name.lower() == usual
     ]
-    if maybe_text and not named and (suffix != ".json" or len(first) < 2):
+    if not named and file.suffix.lower() in _SHEETS:
         return iter([_read_text(file)])
     if not first:
         return iter([])
@@ -57,11 +61,11 @@ def _unpacked(file: Path) -> Path:
     return file.with_suffix("") if file.suffix in _COMPRESSED else file
 
 
-def _names_a_text_field(file: Path) -> bool:
-    """Whether the first line starts a table of text, which must then not be read as plain text."""
+def _starts_a_table(file: Path, pattern: bytes) -> bool:
+    """Whether the file's start fits a pattern in which `%s` is the name of a text field."""
     with file.open("rb") as opened:
-        names = re.findall(rb"\w+", opened.readline(200).lower())
-    return any(field.encode() in names for field in TEXT_FIELDS)
+        start = opened.readline(500).removeprefix(BOM_UTF8)
+    return bool(re.match(pattern % "|".join(TEXT_FIELDS).encode(), start, re.IGNORECASE))
 
 
 def _only_text_field(rows: list[Row], file: Path) -> str:

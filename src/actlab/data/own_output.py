@@ -6,7 +6,7 @@ from collections.abc import Iterable
 HEAD_BYTES = 2**16
 """How much of a file `is_own_output` needs."""
 
-_RUN = re.compile(r"-(test|tune|equal_time)-\d+-[0-9a-f]{20}\b|\b[0-9a-f]{12}\.reused$")
+_RUN = re.compile(r"-(test|tune|equal_time)-\d+-[0-9a-f]{20}\b|\b[0-9a-f]+\.reused$")
 _STARTS = re.compile(
     rb"""(\xef\xbb\xbf)?(
         [^\n]{0,8}Written\ by\ actlab                            # a log, or any new kind of file

@@ -20,10 +20,10 @@ class Row(NamedTuple):
     """By column name. A CSV file's cells are strings, without spaces at their ends."""
 
 
-def read_table(path: str | Path, stream: IO[bytes] | None = None) -> Iterator[Row]:
+def read_table(path: str | Path, stream: IO[bytes] | None = None, suffix: str = "") -> Iterator[Row]:
     """The rows of the file at `path`, or of `stream` if it is given. The suffix names the format."""
     name = repr(str(path))
-    if (reader := READERS.get(Path(path).suffix.lower())) is None:
+    if (reader := READERS.get(suffix or Path(path).suffix.lower())) is None:
         raise UsageError(f"Cannot read {name} as a table. Give one of these: {', '.join(READERS)}.")
     try:
         with stream or Path(path).open("rb") as opened:

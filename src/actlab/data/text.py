@@ -50,13 +50,13 @@ class Corpus:
 
 
 def load_text(source: str | Path) -> Corpus:
-    """The text of `stdlib`, a file or a folder. What a file or folder repeats counts once."""
+    """The text of `stdlib`, a file or a folder. What it repeats counts once."""
     if source == "":
         raise UsageError("The data's name is empty. Give a text file or folder, or stdlib.")
     path, notes = Path(source).expanduser(), list[str]()
     try:
         if source == "stdlib":
-            name, text = "stdlib", b"".join(map(_encoded, _standard_library()))
+            name, text = "stdlib", without_repeats(b"".join(map(_encoded, _standard_library())))
         elif path.exists():
             name, text = path.resolve().name, _distinct(_documents(path, notes), path, notes)
         elif source in IMAGE_SETS:

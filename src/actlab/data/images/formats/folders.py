@@ -1,10 +1,11 @@
 """Class folders: `DIR/CLASS/`, or `DIR/train/CLASS/` beside `DIR/test/CLASS/` or `DIR/val/CLASS/`."""
 
+import re
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
-from posixpath import dirname
+from posixpath import basename, dirname
 from unicodedata import normalize
 
 from actlab.common.wording import plural
@@ -14,6 +15,7 @@ from actlab.data.messages import listing
 from actlab.errors import UsageError
 
 _LAYOUT = "Arrange the images as DIR/CLASS/, or as DIR/train/CLASS/ and DIR/test/CLASS/."
+_UNLABELLED = re.compile(r"(^|/)unlabell?ed/", re.IGNORECASE)
 _UNREAD_SUFFIXES = (
     *(".heic", ".heif", ".jxl", ".svg", ".psd", ".eps", ".ico", ".tga", ".exr", ".hdr", ".fits"),
     *(".dcm", ".nii", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".raw"),
@@ -50,7 +52,14 @@ def find(source: Source) -> list[Candidate]:
 
 def read(source: Source) -> RawDataset:
     splits, notes, used = {}, [], set()
-    for split, folder in _split_folders(source, _Folder("", source.root.name, source.images)).items():
+    for name in source.ending(".xlsx", ".xls", ".ods", ".mat"):
+        if re.search("label|annotation|metadata|train", basename(name), re.IGNORECASE):
+            raise UsageError(
+                f"{source.quoted(name)} may hold the labels, and is not read. Save it as CSV. If the folders "
+                "are the classes, move it away."
+            )
+    labelled = [image for image in source.images if not _UNLABELLED.search(image)]
+    for split, folder in _split_folders(source, _Folder("", source.root.name, labelled)).items():
         if len(folder.inner) < 2 and split == "train":
             raise UsageError(
                 f"The images in {source.quoted(folder.prefix)} are not in class folders (two or more), "
@@ -64,6 +73,7 @@ def read(source: Source) -> RawDataset:
         if split == "train" and (nested := [f.name for f in folder.inner if len(f.inner) > 1]):
             notes.append(f"The folders inside {listing(nested, 3)} are not classes: their images are pooled.")
         beside = {name[:-1] for name in source.ending("/") if dirname(name[:-1]) == folder.prefix[:-1]}
+        beside = {name for name in beside if not _UNLABELLED.search(f"{name}/")}
         if empty := sorted(beside - {inner.prefix[:-1] for inner in folder.inner}):
             notes.append(f"Not classes, since they hold no images: {listing(empty)}.")
     return RawDataset(splits, notes=notes + skipped(source, used, "outside the class folders"))

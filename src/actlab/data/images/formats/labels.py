@@ -171,10 +171,7 @@ def _read_labels(source: Source, name: str, index: _Index) -> _Labelled | None:
     columns = {
         column: [_text(row.cells.get(column)) for row in rows] for column in _columns(rows) if column != key
     }
-    split_column = next(
-        (c for c, cells in columns.items() if {v.lower() for v in cells} <= SPLIT_NAMES.keys()), ""
-    )
-    splits = [split_of(cell) for cell in columns.pop(split_column, [""] * len(rows))]
+    splits = _pop_splits(columns, rows, where)
     found = [index.matches(row.cells.get(key), name) for row in rows]
     if not (choice := _label_column(columns, [each[0] if each else "" for each in found], rows, where)):
         return None
@@ -205,6 +202,23 @@ def _read_labels(source: Source, name: str, index: _Index) -> _Labelled | None:
     return _Labelled(
         name, column, [found[n][0] for n in kept], [labels[n] for n in kept], [splits[n] for n in kept]
     )
+
+
+def _pop_splits(columns: dict[str, list[str]], rows: list[Row], where: str) -> list[str | None]:
+    """Each row's split, from a column of their names or a flag such as fastai's `is_valid`."""
+    for column, cells in columns.items():
+        name, values = words(column), {cell.lower() for cell in cells}
+        if name[:1] == ["is"] and (flagged := split_of(column)) and values <= {"true", "false", "1", "0"}:
+            other = "test" if flagged == "train" else "train"
+            return [flagged if cell.lower() in ("true", "1") else other for cell in columns.pop(column)]
+        if values <= SPLIT_NAMES.keys() or (name == ["split"] and any(map(split_of, values))):
+            for row, cell in zip(rows, cells, strict=True):
+                if not split_of(cell):
+                    raise UsageError(
+                        f"{where}, {row.place}, has the split {cell!r}. Write train, val or test."
+                    )
+            return list(map(split_of, columns.pop(column)))
+    return [None] * len(rows)
 
 
 def _is_test(split: str | None, images: list[str]) -> bool:
