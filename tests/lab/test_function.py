@@ -1,6 +1,7 @@
 """The user's own training function."""
 
 import argparse
+import functools
 import json
 import random
 import sys
@@ -128,7 +129,8 @@ def test_mistakes_come_before_any_training_and_leave_no_folder(arm, settings, me
         lambda seed, make_activation, lr=0.5: lr + seed * make_activation.expansion,
         lambda lr=0.5, *, make_activation, seed: lr + seed * make_activation.expansion,
         lambda seed, act, /: 0.5 + seed * act.expansion,
-        lambda *arguments, **options: 0.5 + arguments[1],
+        lambda *arguments, **options: 0.5 + options["seed"],
+        functools.partial(lambda config, act, seed: config + seed * len(act.__name__) / 4, config=0.5),
     ],
 )
 def test_parameters_are_matched_by_name(train):

@@ -77,6 +77,9 @@ READS = {
     "a listing": ("return len(glob.glob('data/*.jpg'))", ""),
     "a file that appears": ("return 1 + os.path.exists(f'data/{seed * 0 + 1}.jpg')", ""),
     "a variable": ("return int(os.getenv('LAB_VALUE'))", ""),
+    "a variable in a path": ("return int(os.path.expandvars('$LAB_VALUE'))", ""),
+    "a file after a change of folder": ("os.chdir('data')\nreturn np.load('v.npy')[0]", ""),
+    "a file after a change of folder at import": ("return np.load('v.npy')[0]", "os.chdir('data')"),
     "a forked loader's worker": (
         "return next(iter(DataLoader(Set(), num_workers=1, multiprocessing_context='fork')))",
         "from torch.utils.data import DataLoader\nclass Set:\n def __len__(s): return 1\n"
@@ -105,6 +108,14 @@ def test_a_loaders_worker_that_starts_afresh_finds_the_class_and_is_watched():
     lay_out(1)
     [run] = actlab.compare(["gelu"], train="train.py:train", seeds=1).records
     assert (run.score, "file:v.txt" in run.inputs) == (1, True)
+
+
+def test_an_optional_module_that_appears_is_a_change():
+    script("try:\n import local_settings\nexcept ImportError:\n return 1\nreturn 2")
+    first = runs()
+    assert runs() == first
+    Path("local_settings.py").touch()
+    assert (first[0], runs()[0]) == ([1, 1], [2, 2])
 
 
 def test_what_a_run_writes_is_no_input():

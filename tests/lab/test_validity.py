@@ -32,6 +32,11 @@ def ignored_and_compiled(make_activation, seed):
     return fit(torch.compile(nn.Sequential(nn.GELU()), backend="eager"))
 
 
+def only_named_in_a_log(make_activation, seed):
+    print(make_activation.name)
+    return fit(nn.GELU())
+
+
 def fixed_seed_with_noise(make_activation, seed):
     torch.manual_seed(1337)
     return fit(make_activation()) + np.random.default_rng().random() / 1e6
@@ -48,6 +53,7 @@ def own_fixed_generator(make_activation, seed):
         (dropped, "never ran", 2),
         (swapped_in_a_copy, "never ran", 2),
         (ignored_and_compiled, "the same on every seed", 6),
+        (only_named_in_a_log, "the same on every seed", 6),
         (fixed_seed_with_noise, "seeds torch with 1337", 3),
         (own_fixed_generator, "same input and score", 5),
     ],

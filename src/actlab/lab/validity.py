@@ -12,6 +12,7 @@ _USE_IT = (
     "model keeps the module. A copy of PyTorch's TransformerDecoderLayer drops it: use actlab.swap there."
 )
 _ADVICE = {
+    "used by name": _USE_IT,
     "compiled": _USE_IT,
     "named": "Make the script act on {arm}, or leave {arm} out for actlab to do it.",
 }

@@ -5,7 +5,7 @@ import math
 import random
 import time
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import chdir, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,8 @@ _PURPOSES = {
     "split": ("Tuning", 'score on held-out training data when trial.split is "validation"'),
     "budget": ("Equal time", "train for trial.budget times its usual length"),
 }
+_working_folders: dict[int, Path] = {}
+"""By a function's id, where its file's top level moved to. Only its runs go there, and not their records."""
 
 
 class FunctionTask(Task):
@@ -35,7 +37,11 @@ class FunctionTask(Task):
         if isinstance(train, str):
             _seed_everything(0)  # Random data that the file makes as it loads is then the same each time.
             self.script = Path(train.rpartition(":")[0]).expanduser().resolve()
-            train = load_object(train, "a training function")
+            with chdir(start := Path.cwd()):
+                train = load_object(train, "a training function")
+                if Path.cwd() != start:
+                    _working_folders[id(train)] = Path.cwd()
+        self.cwd = _working_folders.get(id(train), Path())
         if not callable(train):
             raise UsageError(f"The training function must be a function, not a {type(train).__name__}.")
         self.function, self.device_type, self.metric = train, device.partition(":")[0], metric or "score"
@@ -68,10 +74,10 @@ class FunctionTask(Task):
         starred = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
         named = [name for name in kinds if kinds[name] not in starred and name not in ("seed", "trial")]
         values = {name: value for name, value in (("seed", trial.seed), ("trial", trial)) if name in kinds}
-        if named:
-            values[named.pop(named.index("make_activation") if "make_activation" in named else 0)] = (
-                make_activation  # type: ignore[assignment]
-            )
+        free = [name for name in named if name not in getattr(self.function, "keywords", ())]  # of a partial
+        if first := "make_activation" if "make_activation" in named else next(iter(free), None):
+            values[first] = make_activation  # type: ignore[assignment]
+            named.remove(first)
         takes_any = inspect.Parameter.VAR_KEYWORD in kinds.values()
         for option in options:
             if option in ("seed", "trial", *values) or (option not in named and not takes_any):
@@ -82,8 +88,9 @@ class FunctionTask(Task):
             for name in kinds
             if kinds[name] == inspect.Parameter.POSITIONAL_ONLY and name in keywords
         ]
-        if not values.keys() - {"seed", "trial"}:  # A wrapper that takes *args, or else a mistake.
-            positional = [make_activation, trial.seed]
+        if not first:
+            # A wrapper that hides the signature. By position, the seed could land in another parameter.
+            positional, keywords["seed"] = [make_activation], trial.seed
         try:
             return signature.bind(*positional, **keywords)
         except TypeError as error:
@@ -103,7 +110,13 @@ class FunctionTask(Task):
         call = self._bind(probe.factory, options, trial)
         # A DataLoader's workers can unpickle the file's classes only if they have run the file.
         loaded = in_spawned_processes(run_file, self.script) if self.script and self.script.exists() else None
-        with wait_for_kernels(), as_script(self.file), loaded or nullcontext(), probe.watching():
+        with (
+            wait_for_kernels(),
+            chdir(self.cwd),
+            as_script(self.file),
+            loaded or nullcontext(),
+            probe.watching(),
+        ):
             compiled, start = compile_seconds(), time.perf_counter()
             returned = self.function(*call.args, **call.kwargs)
             inputs = {"metric:": self.metric} if isinstance(returned, Mapping) else {}

@@ -32,6 +32,7 @@ class _Factory:
 
     def __init__(self, activation: Activation) -> None:
         self._activation, self.expansion, self.inspected = activation, activation.expansion, False
+        self.__name__ = activation.name  # As the class that it stands in for has.
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         return self._activation(*arguments, **keywords)

@@ -32,6 +32,7 @@ _IGNORED_READERS = (
     *(f"actlab.tasks.command.{name}" for name in ("workspace", "process", "task", "scores")),
 )
 _SET_FOR_EACH_WORKER = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "OMP_NUM_THREADS", "MKL_NUM_THREADS")
+_READ_FOR_THE_CALLER = ("os", "collections.abc", "posixpath", "ntpath", "string")
 _PROGRAMS = ("subprocess.Popen", "os.system", "os.posix_spawn")
 _EVENTS = {"open", "exec", "import", "os.rename", "os.listdir", "os.scandir", "sqlite3.connect", *_PROGRAMS}
 _EXISTENCE_CHECKS = (os.path.exists, os.path.isfile, os.path.isdir, Path.exists, Path.is_file, Path.is_dir)
@@ -82,6 +83,10 @@ class Watch:
             file = getattr(first, "co_filename", "") if event == "exec" else arguments[1]
             if file and not file.startswith(("<", *LIBRARY_FOLDERS)) and _caller():
                 self.note_path("file", file, signature(file))
+            elif not file and event == "import" and is_user_module(_nearest_module()):
+                # An optional import that fails now may find a file, or a package, next time.
+                self.note_path("path", Path(sys.path[0], *first.split(".")).with_suffix(".py"))
+                self.note("packages", first, digest("packages", first))
         elif event in _PROGRAMS:
             if is_user_module(_nearest_module("subprocess", "os")):
                 self.note("program", "a program that it starts", UNKNOWN)
@@ -141,7 +146,7 @@ def _on_call(code: CodeType, offset: int, function: Any, first: Any) -> object:
 
 class _WatchedEnvironment(os._Environ):  # type: ignore[type-arg]
     def __getitem__(self, name: str) -> str:
-        if name not in _SET_FOR_EACH_WORKER and is_user_module(_nearest_module("os", "collections.abc")):
+        if name not in _SET_FOR_EACH_WORKER and is_user_module(_nearest_module(*_READ_FOR_THE_CALLER)):
             _active[-1].note("variable", name, digest("variable", name))
         return super().__getitem__(name)  # type: ignore[no-any-return]
 
