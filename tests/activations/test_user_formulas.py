@@ -222,3 +222,14 @@ def test_mistakes_are_named(text, spec, message, tmp_path, monkeypatch):
 def test_a_formula_that_overwrites_its_input_is_refused():
     with pytest.raises(actlab.UsageError, match="overwrites its input"):
         actlab.activation(name="eager")(lambda x: F.relu(x, inplace=True))
+
+
+def test_a_function_without_parameters_makes_the_module():
+    a, b = (
+        actlab.activations.resolve(make)
+        for make in (lambda: torch.nn.LeakyReLU(0.25), lambda: torch.nn.LeakyReLU(0.5))
+    )
+    assert [each()(torch.tensor(-4.0)).item() for each in (a, b)] == [-1, -2]
+    assert a.fingerprint != b.fingerprint
+    with pytest.raises(actlab.UsageError, match="must take a tensor"):
+        actlab.get(lambda: 1)

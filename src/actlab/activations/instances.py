@@ -21,7 +21,9 @@ def instantiate(definition: Definition, channels: int | None) -> nn.Module:
             f"{definition.name} needs its number of channels. Pass it, as in make_activation(channels=512); "
             "swap finds it from example_input=."
         )
-    module = definition.make_module(**({} if channels is None else dict.fromkeys(wanted, channels)))
+    module: object = definition.make_module(**({} if channels is None else dict.fromkeys(wanted, channels)))
+    if not isinstance(module, nn.Module):
+        raise UsageError(f"{definition.name} must take a tensor, or else return an nn.Module.")
     for part in module.modules():
         if vars(part).get("inplace") is True:
             vars(part)["inplace"] = False

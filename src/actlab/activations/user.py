@@ -82,11 +82,16 @@ def define(given: Any, name: str = "") -> Activation:
     name = (name or _name_of(code)) + constants.suffix(overrides)
     summary = (code.__doc__ or "").strip().partition("\n")[0] or "your own formula"
     defined = Activation(name, given, description=summary, overrides=overrides)
-    if not is_module:
+    if not (is_module or _takes_nothing(given)):
         return replace(defined, takes_dim="dim" in constants.arguments(given))
     make = Copier(given) if isinstance(given, nn.Module) else given
     per_channel = bool(constants.channel_arguments(make))
     return replace(defined, formula=_no_formula, make_module=make, per_channel=per_channel)
+
+
+def _takes_nothing(given: Any) -> bool:
+    """Whether it is a function that makes a module, such as `lambda: nn.LeakyReLU(0.2)`."""
+    return inspect.isfunction(given) and not inspect.signature(given).parameters
 
 
 def _code_of(given: Any) -> Any:
