@@ -161,3 +161,26 @@ def test_one_labelled_batch_is_not_taken_for_two_batches():
     with pytest.raises(actlab.UsageError, match=r"\[batch\]"):
         actlab.sparsity(model, pair)
     assert actlab.sparsity(model, [pair]) == actlab.sparsity(model, pair[0])
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_padding_is_not_counted_in_pytorchs_transformer(batch_first):
+    model = nn.TransformerEncoder(
+        nn.TransformerEncoderLayer(8, 2, 16, batch_first=batch_first), 2, enable_nested_tensor=batch_first
+    )
+    x = torch.randn(2, 5, 8)
+    padded, padding = F.pad(x, (0, 0, 0, 20)), (torch.arange(25) >= 5).expand(2, 25)
+    x, padded = (each if batch_first else each.transpose(0, 1) for each in (x, padded))
+    plain, masked = (actlab.sparsity(model, b) for b in (x, {"src": padded, "src_key_padding_mask": padding}))
+    assert (masked.zeros, masked.skippable) == pytest.approx((plain.zeros, plain.skippable), abs=2e-3)
+
+
+def test_the_mask_in_a_tuple_of_tokens_mask_and_labels_is_used():
+    class Model(nn.Sequential):
+        def forward(self, input_ids, attention_mask=None):
+            return super().forward(input_ids)
+
+    model, tokens = Model(nn.Embedding(9, 16), nn.ReLU(), nn.Linear(16, 2)), torch.randint(1, 9, (3, 4))
+    padded, right = F.pad(tokens, (0, 20)), actlab.sparsity(model, tokens).zeros
+    assert actlab.sparsity(model, [(padded, (padded > 0).long(), torch.ones(3))]).zeros == right
+    assert actlab.sparsity(model, [(tokens, torch.tensor([[1, 0, 1, 0]] * 3))]).zeros == right  # Labels.

@@ -468,3 +468,15 @@ def test_handing_self_to_a_helper_is_a_call_only_if_the_helper_names_the_site():
     with pytest.raises(actlab.UsageError, match="no call of act"):
         actlab.swap(Bypassed(), "relu2")
     assert actlab.swap(Used(), "relu2").warnings == []
+
+
+def test_an_activation_in_a_helper_of_another_file_is_listed(tmp_path, monkeypatch):
+    (tmp_path / "swap_helpers.py").write_text("import torch\ndef block(x, w): return torch.relu(x @ w) @ w")
+    (tmp_path / "swap_model.py").write_text(
+        "import swap_helpers, torch\n"
+        "class Model(torch.nn.Sequential):\n"
+        "    def forward(self, x): return swap_helpers.block(super().forward(x), self[0].weight)"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    model = __import__("swap_model").Model(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4))
+    assert [site.name for site in actlab.swap(model, "relu2").skipped] == ["relu()"]

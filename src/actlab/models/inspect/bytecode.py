@@ -11,6 +11,7 @@ from types import CodeType, FunctionType, ModuleType
 from torch import nn
 
 from actlab.activations import Activation
+from actlab.common.user_code import is_user_module
 
 ACTIVATION_NAME = re.compile(
     r"(?i)([a-z]+_|leaky)?(([gsc]|xi|[pr]?r)?elu[26]?|smelu|silu|(hard)?swish|mish|sign_square)(_[a-z]*)?"
@@ -84,8 +85,10 @@ def _read(kind: type[nn.Module], start: FunctionType | None) -> Mentions:
             elif base == "super":
                 overrides = _methods(kind, function.__name__)
                 todo += overrides[overrides.index(function) + 1 :][:1] if function in overrides else []
-            elif isinstance(helper, FunctionType) and _package(helper) == _package(function) != "torch":
-                todo.append(inspect.unwrap(helper))
+            elif isinstance(called := called or helper, FunctionType):
+                called = inspect.unwrap(called)
+                if _package(called) == _package(function) != "torch" or is_user_module(_package(called)):
+                    todo += [called] * isinstance(called, FunctionType)
     return found
 
 

@@ -16,15 +16,37 @@ from actlab.models.inspect.state import unwrapped
 def arguments(model: nn.Module, batch: Any) -> Any:
     """A batch on the model's device. Of a pair such as (images, labels), only what `forward` requires."""
     if isinstance(batch, list | tuple):
-        parameters = inspect.signature(unwrapped(model).forward).parameters.values()
-        required = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
-        batch = tuple(batch[: max(required, 1)])
+        parameters = inspect.signature(unwrapped(model).forward).parameters
+        required = sum(
+            p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters.values()
+        )
+        if "attention_mask" in parameters and required <= 2 and len(batch) > 1 and _is_mask(*batch[:2]):
+            batch = {next(iter(parameters)): batch[0], "attention_mask": batch[1]}
+        else:
+            batch = tuple(batch[: max(required, 1)])
     elif isinstance(batch, Mapping):
         batch = dict(batch)
     if not any(isinstance(leaf, Tensor) for leaf in tree_leaves(batch)):
         raise UsageError(f"A batch must hold tensors, not {batch!r:.60}. Tokenise text first.")
     weight = next(model.parameters(), None)
     return batch if weight is None else tree_map_only(Tensor, lambda t: t.to(weight.device), batch)
+
+
+def _is_mask(tokens: Any, mask: Any) -> bool:
+    """Whether `mask` is (batch, tokens), with ones and then zeros in each row, or the reverse."""
+    if not (isinstance(tokens, Tensor) and isinstance(mask, Tensor) and mask.shape == tokens.shape[:2]):
+        return False
+    binary = mask.dim() == 2 and bool(((mask == 0) | (mask == 1)).all())
+    return binary and bool((mask.diff().count_nonzero(1) <= 1).all())
+
+
+def layer_mask(layer: nn.Module, args: Any, kwargs: Any) -> Tensor | None:
+    """True at the real tokens of a call to one of PyTorch's transformer layers, shaped as its tokens are."""
+    given = inspect.signature(layer.forward).bind(*args, **kwargs).arguments
+    mask = given.get("src_key_padding_mask", given.get("tgt_key_padding_mask"))
+    if mask is None:
+        return None
+    return (mask if layer.get_submodule("self_attn").batch_first else mask.t()) == 0
 
 
 def padding_mask(inputs: dict[str, Any], decoder: bool) -> Tensor | None:

@@ -4,7 +4,7 @@ import copy
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -18,7 +18,7 @@ from actlab.models.inspect.record import record
 from actlab.models.inspect.sites import function_sites, nth_call, some, survey
 from actlab.models.inspect.state import check_model
 from actlab.models.inspect.untrained import is_untrained
-from actlab.models.sparsity.batches import arguments, padding_mask, without_padding
+from actlab.models.sparsity.batches import arguments, layer_mask, padding_mask, without_padding
 from actlab.models.sparsity.cett import Sample, skippable
 
 _KEEPS_UNITS = re.compile(rf"{PER_UNIT.pattern}|mul|square|pow|view|reshape")
@@ -96,8 +96,13 @@ def sparsity(model: nn.Module, batches: Any, *, cett: float = 0.2, tokens: int =
         if len(kinds) > 1:
             raise UsageError("batches looks like one batch, such as (inputs, labels). Pass it as [batch].")
     meter, count = _Meter(model, tokens), 0
-    for count, batch in enumerate(batches, 1):  # noqa: B007
-        meter.add(arguments(model, batch))
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
+                hooks.enter_context(module.register_forward_pre_hook(meter.enter_layer, with_kwargs=True))
+                hooks.enter_context(module.register_forward_hook(meter.leave_layer))
+        for count, batch in enumerate(batches, 1):  # noqa: B007
+            meter.add(arguments(model, batch))
     if not meter.counts:
         none = "No activation ran in this model. Sigmoids and tanhs are not measured."
         raise UsageError(none if count else "batches is empty.")
@@ -127,6 +132,13 @@ class _Meter:
         self.blocks: dict[str, tuple[nn.Module, Sample]] = {}
         self.mask_fits = True
         """False once a site's output has not had the shape (batch, tokens, units), as in routed experts."""
+        self.layer_mask: Tensor | None = None
+
+    def enter_layer(self, *call: Any) -> None:
+        self.layer_mask = layer_mask(*call)
+
+    def leave_layer(self, *_: Any) -> None:
+        self.layer_mask = None
 
     def add(self, inputs: Any) -> None:
         """Padding is masked out or, where a mask cannot say which values are padding, never run."""
@@ -181,7 +193,7 @@ class _Meter:
     def _real(self, name: str, values: Tensor) -> Tensor:
         """The values at real tokens. Nothing, if they are those of experts and may include padding."""
         decoding = self.has_encoder and "decoder" in name.split(".")
-        mask = padding_mask(self.inputs, decoding)
+        mask = padding_mask(self.inputs, decoding) if self.layer_mask is None else self.layer_mask
         if mask is None:
             return values
         if values.shape[:-1] == mask.shape:
