@@ -48,7 +48,8 @@ extern "C" int matmul(
     const long n = task / blocks, top = task % blocks * height, count = least(height, rows - top);
     alignas(64) float packed[DEPTH][ROWS];
     for (long k = 0; k < depth && count > 0; k += DEPTH) {
-      Block m = {a + n * a_batch + top * a_row + k * a_step, a_row, a_step, 0, c_row, least(DEPTH, depth - k), add || k};
+      const float* corner = a + n * a_batch + top * a_row + k * a_step;
+      Block m = {corner, a_row, a_step, nullptr, c_row, least(DEPTH, depth - k), add || k};
       if (a_row == 1 && a_step >= 128) {  // Lines so far apart would compete for a few places in the cache.
         for (long i = 0; i < m.depth; i++) __builtin_memcpy(packed[i], m.a + i * a_step, 4 * count);
         m.a = packed[0], m.a_step = ROWS;

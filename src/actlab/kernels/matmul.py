@@ -26,7 +26,7 @@ def matmul(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> None:
     threads, nor on how a sum over the depth is split between calls.
     """
     (batch, rows, depth), columns = a.shape, b.shape[2]
-    matrices = a, *a.stride(), b, *b.stride()[:2], out, *out.stride()[:2]
+    matrices: tuple[Any, ...] = a, *a.stride(), b, *b.stride()[:2], out, *out.stride()[:2]
     library(lanes(columns)).call(
         "matmul", *matrices, batch, rows, columns, depth, add, torch.get_num_threads()
     )

@@ -2,7 +2,7 @@
 
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -14,13 +14,13 @@ from actlab.kernels.expr import symbol
 from actlab.kernels.library import Library, lanes
 from actlab.kernels.matmul import linear
 from actlab.kernels.program import KernelSpec
-from actlab.tasks.text.network import Network, norm, rotate_and_attend
+from actlab.tasks.text.network import Block, Network, norm, rotate_and_attend
 from actlab.tasks.text.recipe import HEAD_WIDTH
 
 
 def logits(network: Network, text: Tensor) -> Tensor:
     x, length = network.embedding(text), text.shape[1]
-    for block in network.blocks:
+    for block in cast(list[Block], network.blocks):
         if block is network.blocks[0]:  # Its input is one of 256 embeddings, so each is projected once.
             qkv = F.embedding(text, linear(norm(network.embedding.weight), block.attention.qkv.weight))
         else:

@@ -1,6 +1,7 @@
 """The network's forward pass, put together from the kernels. Autograd gives the backward pass."""
 
 from collections.abc import Iterator
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +25,7 @@ def _group(group: Group, x: Tensor) -> Tensor:
     h = normalise_and_activate(group.conv1(x), group.norm1, group.act1)
     residual = None
     if group.shortcut is not None:
-        shortcut, shortcut_norm = group.shortcut
+        shortcut, shortcut_norm = cast(tuple[Shortcut, Norm], group.shortcut)
         residual = normalise_and_activate(_shortcut(shortcut, x), shortcut_norm)
     h = normalise_and_activate(group.conv2(h), group.norm2, group.act2, residual)
     return normalise_and_activate(group.conv3(h), group.norm3, group.act3) if group.deep else h
@@ -45,7 +46,7 @@ def libraries(network: Network, side: int, dtype: torch.dtype) -> Iterator[Libra
     for group in (network.group1, network.group2, network.group3):
         sites += [(group.norm1, group.act1), (group.norm2, group.act2)]
         sites += [(group.norm3, group.act3)] if group.deep else []
-        sites += [(group.shortcut[1], None)] if group.shortcut else []
+        sites += [(cast(Norm, group.shortcut[1]), None)] if group.shortcut else []
         for conv in group.children():
             if isinstance(conv, Conv) and dtype == torch.float32:
                 yield from winograd.libraries(conv.weight, side, conv.pool)

@@ -106,7 +106,7 @@ def _statistics(kernels: Library, y: Tensor, norm: Norm, parameters: int) -> tup
     mean, variance = (first + distance).float(), (square - distance**2).clamp_(min=0).float()
     norm.running_mean.lerp_(mean, norm.momentum)
     norm.running_var.lerp_(variance * (rows / (rows - 1)), norm.momentum)
-    norm.num_batches_tracked += 1  # type: ignore[operator]
+    norm.get_buffer("num_batches_tracked").add_(1)
     return mean, variance
 
 

@@ -185,7 +185,7 @@ class _Convolution(torch.autograd.Function):
             tiling.run("gather", "output", dy[images] if winners is None else unpooled, after)
             tiling.run("gather", "input", x[images], before)  # again: quicker than a trip to memory and back
             matmul(before.mT, after, d_filters, add=images.start > 0)
-            if dx is not None:
+            if dx is not None and filters is not None:
                 matmul(after, filters, before)
                 tiling.run("scatter", "input", dx[images], before)
         d_weight = x.new_empty(x.shape[3], tiling.size, tiling.size, len(weight))
