@@ -36,6 +36,7 @@ def saved(tmp_path):
         "sep=;\n" + PLAIN.replace(",", ";").replace(".", ","),
         "My runs, January\n\n" + PLAIN.replace(",", " \t ") + "\t\t\n",
         PLAIN + PLAIN,
+        lines("Name,act,seed,val_loss\nparent,,,\n", "child,{},{},{}"),
         lines('"Name","State","act","seed","Val Loss"\n', '"run","finished","{}","{}","{}"'),
         lines(",status,metrics.val_loss,params.act,params.seed\n", "0,FINISHED,{2},{0},{1}.0"),
         lines(",summary,config\n", "0,\"{{'val_loss': {2}, 'x': nan}}\",\"{{'act': '{0}', 'seed': {1}}}\""),
@@ -53,6 +54,20 @@ def test_a_file_as_people_save_it_gives_the_clean_result(saved, text):
 def test_a_column_for_each_arm(saved):
     text = "seed,gelu,relu2\n" + "".join(f"{n},{SCORES['gelu'][n]},{SCORES['relu2'][n]}\n" for n in range(4))
     assert judge(saved(text), metric="val_loss").comparisons == EXPECTED
+
+
+def test_a_blank_among_an_arms_scores_is_a_divergence(saved):
+    text = "seed,gelu,relu2\n9,2.2,\n" + "".join(f"{n},2.{n},1.{n}\n" for n in range(5)) + "7,2.1,\n"
+    result = judge(saved(text), metric="loss")
+    assert [(arm.runs, arm.diverged) for arm in result.arms] == [(7, 0), (6, 1)]
+    assert (result.comparisons[0].verdict, len(result.study.notes)) == ("inconclusive", 2)
+
+
+def test_joined_exports_without_seeds_count_each_run_once(saved):
+    text = lines("Name,act,loss\n", "run {0} {1},{0},{2}")
+    assert judge(saved(text * 3)).comparisons == judge(saved(text)).comparisons
+    ties = judge(saved("act,acc\n" + "gelu,90\n" * 3))
+    assert ties.arms[0].runs == 3
 
 
 def test_without_seeds_rows_are_not_paired(saved):
@@ -105,9 +120,21 @@ def test_actlabs_own_csv_gives_its_result_again(runs, tmp_path):
         (lines("act,seed,loss,loss\n", "{},{},{},5"), {"metric": "loss"}, "Rename"),
         (lines("act,seed,loss,step\n", "{0},0,{2},{1}"), {}, "seed 0 twice.*loss, step"),
         (lines("act,step,loss\n", "{},{},{}"), {}, "steps and not runs"),
+        (lines("act,train/step,loss\n", "{},{},{}"), {}, "differ in 'train/step'"),
+        (lines("act,run_id,loss\n", "{0},{0}1,{2}"), {}, "repeat a 'run_id'"),
+        (lines("act,seed,loss,status\n", "{},{},{},timeout"), {}, "'status' is 'timeout' finish"),
+        (",a,b\n0,2,3\n1,3,5\n2,7,7\nMean,4,5\n", {"metric": "loss"}, "line 5: 'Mean' looks like a summary"),
+        ("No.,a,b\n1,2,3\n2,3,5\n3,7,7\n", {"metric": "loss"}, "'No.' in runs.csv counts the rows"),
+        (",first,second\ngelu,2,3\nrelu2,3,5\n", {"metric": "loss"}, "names the arm.*column 1"),
         (PLAIN + "GELU,4,2.0\n", {}, "line 10: is 'GELU' the arm 'gelu'"),
         (PLAIN + "ｇelu.,4,2.0\n", {}, "the arm 'gelu'"),
-        (PLAIN + "mean,,2.0\n", {}, "line 10: the seed is missing"),
+        (PLAIN + "gelu,,2.0\n", {}, "line 10: the seed is missing"),
+        (lines("act,loss\n", "{0},{2}") + "Total,15.8\n", {}, "'Total' looks like a summary"),
+        (
+            lines("act,run,loss\n", "{},{},{}") + "gelu,sd,0.2\nrelu2,sd,0.2\n",
+            {},
+            "'sd' looks like a summary",
+        ),
         (PLAIN + "gelu,4,high\n", {}, "line 10: 'val_loss' holds 'high'"),
         (PLAIN + "gelu,4,2,5\n", {}, "line 10, has 4 cells"),
         (PLAIN + "gelu,4,2%\n", {}, "percent"),

@@ -18,6 +18,8 @@ class Row(NamedTuple):
     """For messages: `line 7` or `row 7`."""
     cells: dict[str, Any]
     """By column name. A CSV file's cells are strings, without spaces at their ends."""
+    label: str = ""
+    """A CSV row's first cell, if that column has no name."""
 
 
 def read_table(path: str | Path, stream: IO[bytes] | None = None, suffix: str = "") -> Iterator[Row]:
@@ -82,7 +84,8 @@ def _csv(stream: IO[bytes], name: str) -> Iterator[Row]:
             )
         elif any(cells) and cells != header:  # Files that were joined repeat their header.
             padded = cells + [""] * len(header)
-            yield Row(place, {column: cell for column, cell in zip(header, padded, strict=False) if column})
+            named = {column: cell for column, cell in zip(header, padded, strict=False) if column}
+            yield Row(place, named, "" if header[0] else cells[0])
 
 
 def _regular_rows(lines: list[str], delimiter: str) -> int:

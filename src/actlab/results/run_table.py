@@ -14,15 +14,19 @@ from actlab.errors import UsageError, unknown
 from actlab.results import spreadsheet
 from actlab.results.direction import lower_is_better
 from actlab.results.record import Record, Status
-from actlab.results.spreadsheet import Sheet, key_of, short_name
+from actlab.results.spreadsheet import Sheet, is_blank, key_of, short_name
 
 _ARM = ("arm", "act", "activation", "act_fn", "activation_fn", "activation_function", "hidden_act", "variant")
 _SEED = ("seed", "random_seed", "rng_seed", "random_state", "manual_seed", "run_seed")
 _SCORE = ("score", "value")
-_STEP = ("step", "epoch", "global_step", "iter", "iteration", "trainer/global_step")
+_PART_OF_A_RUN = re.compile(r"(^|[/._])(step|epoch|iter|iteration|split)s?$")
+_RUN_ID = ("run_id", "run_uuid")
+_RUN_LABEL = (*_RUN_ID, "id", "run", "trial", "name", "run_name")
+_SUMMARY = ("mean", "average", "avg", "median", "sd", "std", "stdev", "min", "max", "sum", "total")
 _SECONDS = ("seconds", "runtime")
-_CRASHED = ("failed", "crashed", "killed", "error", "preempted")
-_UNFINISHED = ("running", "scheduled", "pending")
+_FINISHED = ("", "finished", "complete", "completed", "done", "ok", "success", "succeeded", "diverged")
+_CRASHED = ("failed", "fail", "crashed", "killed", "error", "preempted")
+_UNFINISHED = ("running", "scheduled", "pending", "waiting")
 
 
 @dataclass(frozen=True)
@@ -37,32 +41,39 @@ def read(path: Path, arm: str | None, seed: str | None, metric: str | None) -> R
     """The runs in a CSV or JSONL file. A column that is not named is found, if only one can be meant."""
     sheet = spreadsheet.read(path)
     notes: list[str] = []
+    _refuse_summary_rows(sheet)
     sheet = _without_other_rows(sheet, notes)
     seed_column = _column(sheet, "seed", seed, sheet.named(*_SEED))
     if not seed_column and (like := [column for column in sheet.columns if "seed" in key_of(column)]):
         raise UsageError(f"Is {like[0]!r} in {sheet.name} the seed? Name it with --seed, or remove it.")
-    seeds = (
-        {place: _seed(sheet, place, cell) for place, cell in sheet.cells(seed_column).items()}
-        if seed_column
-        else {}
-    )
 
     others = [column for column in sheet.columns if column != seed_column]
     if not arm and metric and not sheet.named(metric) and _is_one_column_an_arm(sheet, others):
-        runs = [
-            (place, as_record(column, seeds.get(place, index), score))
-            for column in others
-            for index, (place, score) in enumerate(sheet.numbers(column).items())
-            if score is not None  # Columns of unequal length end in blanks.
-        ]
+        seeds = _seeds(sheet, seed_column)
+        runs = [run for column in others for run in _column_of_runs(sheet, column, seeds, notes)]
         return RunTable(_once_each(sheet, runs), metric, bool(seeds), notes)
 
-    names = _arm_names(sheet, arm)
+    arm_columns = _arm_columns(sheet, arm)
     sheet, score_column, metric = _scores(sheet, metric, seed_column)
-    if not seeds:
-        _refuse_a_history(sheet, names)
+    # MLflow's parent runs are such rows, and so are runs that crashed before they logged their settings.
+    needed = [column for column in (arm_columns[0], seed_column, score_column) if column]
+    empty = {place for place, row in sheet.rows.items() if all(is_blank(row.get(c, "")) for c in needed)}
+    sheet = _without(sheet, empty, "with no arm, seed or score", notes)
+    if not seed_column:
+        sheet = _one_row_a_run(sheet, arm_columns, notes)
+    names, seeds = _arm_names(sheet, arm_columns), _seeds(sheet, seed_column)
     runs = list(_runs(sheet, names, seeds, score_column, notes))
     return RunTable(_once_each(sheet, runs), metric, bool(seeds), notes)
+
+
+def _refuse_summary_rows(sheet: Sheet) -> None:
+    """A word such as "mean", alone or among run numbers, starts a row that sums up the others."""
+    for cells in map(sheet.cells, sheet.columns[:2]):
+        counts = Counter(cells.values())
+        numbered = any(map(str.isdigit, counts))
+        for place, cell in cells.items():
+            if cell.lower().strip(".:") in _SUMMARY and (numbered or counts[cell] == 1 < len(cells)):
+                raise sheet.error(place, f"{cell!r} looks like a summary, not a run. Remove such rows.")
 
 
 def _column(sheet: Sheet, option: str, asked: str | None, usual: list[str]) -> str | None:
@@ -79,21 +90,35 @@ def _column(sheet: Sheet, option: str, asked: str | None, usual: list[str]) -> s
 
 def _state(sheet: Sheet) -> dict[str, str]:
     """Place -> the state that a tracker gave the run, such as "finished" or "crashed"."""
-    known = (*_CRASHED, *_UNFINISHED, "diverged")
-    cells = (item for column in sheet.named("state", "status") for item in sheet.cells(column).items())
-    return {place: cell.lower() for place, cell in cells if cell.lower() in known}
+    states = {}
+    for column in sheet.named("state", "status"):
+        for place, cell in sheet.cells(column).items():
+            if (state := cell.lower()) in (*_CRASHED, *_UNFINISHED, "diverged"):
+                states[place] = state
+            elif state not in _FINISHED:
+                fix = "Write finished, failed or running, or remove the column."
+                raise sheet.error(place, f"did a run whose {column!r} is {cell[:40]!r} finish? {fix}")
+    return states
 
 
 def _without_other_rows(sheet: Sheet, notes: list[str]) -> Sheet:
     """Without runs still in progress, and the tuning and equal-time runs of actlab's own CSV."""
     running = {place for place, state in _state(sheet).items() if state in _UNFINISHED}
     other = {place for place, cell in sheet.cells("phase").items() if cell in ("tune", "equal_time")}
-    for places, why in ((running, "still in progress"), (other, "for tuning or at equal time")):
-        notes += [f"Left out: {plural(len(places), 'run')} {why}."] * bool(places)
-    rows = {place: row for place, row in sheet.rows.items() if place not in running and place not in other}
+    sheet = _without(sheet, running, "still in progress", notes)
+    return _without(sheet, other, "for tuning or at equal time", notes)
+
+
+def _without(sheet: Sheet, places: set[str], why: str, notes: list[str]) -> Sheet:
+    notes += [f"Left out: {plural(len(places), 'run')} {why}."] * bool(places)
+    rows = {place: row for place, row in sheet.rows.items() if place not in places}
     if not rows:
         raise UsageError(f"{sheet.name} holds no finished run. {' '.join(notes)}")
     return replace(sheet, rows=rows)
+
+
+def _seeds(sheet: Sheet, column: str | None) -> dict[str, int]:
+    return {place: _seed(sheet, place, cell) for place, cell in sheet.cells(column).items()} if column else {}
 
 
 def _seed(sheet: Sheet, place: str, cell: str) -> int:
@@ -109,13 +134,38 @@ def _is_numeric(sheet: Sheet, column: str) -> bool:
 
 
 def _is_one_column_an_arm(sheet: Sheet, columns: list[str]) -> bool:
-    if len(columns) < 2 or sheet.named(*_ARM, *_SCORE, *_STEP, "run", "id", "index", "trial", "fold"):
+    if len(columns) < 2 or sheet.named(*_ARM, *_SCORE, *_RUN_LABEL, "index", "fold") or _steps(sheet):
         return False
     return all(_is_numeric(sheet, column) and lower_is_better(column) is None for column in columns)
 
 
-def _arm_names(sheet: Sheet, asked: str | None) -> dict[str, str]:
-    """Place -> its arm. Several columns, as in "act,lr", give names such as "relu2:lr=0.1"."""
+def _steps(sheet: Sheet) -> list[str]:
+    """The columns that say which part of a run a row is about. "val_loss_epoch" is a metric."""
+    return [c for c in sheet.columns if _PART_OF_A_RUN.search(key_of(c)) and lower_is_better(c) is None]
+
+
+def _column_of_runs(
+    sheet: Sheet, column: str, seeds: dict[str, int], notes: list[str]
+) -> list[tuple[str, Record]]:
+    """The runs of an arm that has a column to itself. A shorter column ends in blanks, which are no runs."""
+    scores = list(sheet.numbers(column).items())
+    values = [score for _, score in scores]
+    if len(values) > 2 and values in (list(range(len(values))), list(range(1, len(values) + 1))):
+        raise UsageError(f"{column!r} in {sheet.name} counts the rows. Name it with --seed, or remove it.")
+    last = max(index for index, score in enumerate(values) if score is not None)
+    if holes := values[:last].count(None):
+        notes.append(_blanks_diverged(holes, column))
+    if end := len(values) - last - 1:
+        notes.append(
+            f"Left out: {plural(end, 'blank')} at the end of {column!r}. Write nan for a divergence."
+        )
+    return [
+        (place, as_record(column, seeds.get(place, index), score))
+        for index, (place, score) in enumerate(scores[: last + 1])
+    ]
+
+
+def _arm_columns(sheet: Sheet, asked: str | None) -> list[str]:
     parts = [asked] if not asked or sheet.named(asked) else [part.strip() for part in asked.split(",")]
     columns = [column for part in parts if (column := _column(sheet, "arm", part, sheet.named(*_ARM)))]
     if not columns:
@@ -124,6 +174,11 @@ def _arm_names(sheet: Sheet, asked: str | None) -> dict[str, str]:
             f"{', '.join(sheet.columns[:60])}. "
             "If each arm has its own column of scores, keep only those and the seed, and name the --metric."
         )
+    return columns
+
+
+def _arm_names(sheet: Sheet, columns: list[str]) -> dict[str, str]:
+    """Place -> its arm. Several columns, as in "act,lr", give names such as "relu2:lr=0.1"."""
     names: dict[str, str] = {}
     spellings: dict[str, str] = {}
     for place, row in sheet.rows.items():
@@ -160,7 +215,7 @@ def _scores(sheet: Sheet, asked: str | None, seed_column: str | None) -> tuple[S
         return replace(sheet, rows=rows), values[0], name
     usual = []
     if not asked:
-        times = sheet.named(*_SECONDS, *_STEP, "compile_seconds")
+        times = sheet.named(*_SECONDS, "compile_seconds") + _steps(sheet)
         numeric = [c for c in sheet.columns if c != seed_column and c not in times and _is_numeric(sheet, c)]
         usual = [c for c in numeric if lower_is_better(short_name(c)) is not None or c in values] or numeric
     if not (column := _column(sheet, "metric", asked, usual)):
@@ -168,18 +223,23 @@ def _scores(sheet: Sheet, asked: str | None, seed_column: str | None) -> tuple[S
     return sheet, column, short_name(column)
 
 
-def _refuse_a_history(sheet: Sheet, names: dict[str, str]) -> None:
-    """Without seeds, the steps of one run would pass for so many runs."""
-    for column in sheet.named("run_id", "run", "id", "name"):
-        if len(set(sheet.cells(column).values())) == len(sheet.rows):
-            return
-    for column in sheet.named(*_STEP):
-        steps = {(names[place], cell) for place, cell in sheet.cells(column).items()}
-        if len(steps) > len({name for name, _ in steps}):
-            raise UsageError(
-                f"The rows of {sheet.name} differ in {column!r}, so they may be steps and not runs. "
-                "Keep each run's last row, and add its seed."
-            )
+def _one_row_a_run(sheet: Sheet, arm_columns: list[str], notes: list[str]) -> Sheet:
+    """Without seeds, a run's steps, or its copies in exports that were joined, would pass for more runs."""
+
+    def count(*columns: str) -> int:
+        return len({tuple(map(row.get, (*arm_columns, *columns))) for row in sheet.rows.values()})
+
+    if any(count(column) == count(*sheet.columns) for column in sheet.named(*_RUN_LABEL)):
+        firsts = {tuple(map(row.get, sheet.columns)): place for place, row in reversed(sheet.rows.items())}
+        return _without(sheet, sheet.rows.keys() - firsts.values(), "listed again", notes)
+    signs = [f"differ in {column!r}" for column in _steps(sheet) if count(column) > count()]
+    signs += [f"repeat a {column!r}" for column in sheet.named(*_RUN_ID)]
+    if signs:
+        raise UsageError(
+            f"The rows of {sheet.name} {signs[0]}, so they may be steps and not runs. "
+            "Keep each run's last row, and add its seed."
+        )
+    return sheet
 
 
 def _runs(
@@ -204,9 +264,11 @@ def _runs(
             blanks += 1
         yield place, replace(record, seconds=time if time and 0 < time < math.inf else None)
     if blanks:
-        notes.append(
-            f"Counted as diverged: {plural(blanks, 'run')} with a blank {column!r}, as NaN is often saved."
-        )
+        notes.append(_blanks_diverged(blanks, column))
+
+
+def _blanks_diverged(count: int, column: str) -> str:
+    return f"Counted as diverged: {plural(count, 'run')} with a blank {column!r}, as NaN is often saved."
 
 
 def as_record(arm: str, seed: int, score: float | None) -> Record:

@@ -13,7 +13,6 @@ from actlab.errors import UsageError, missing_path
 from actlab.results.statistics.summary import distinct
 
 MOST_BYTES = 200_000_000
-BLANK = ("", "-", "–", "—", "none", "null", "na", "n/a", "#n/a")
 _SECTION = re.compile(r"^(?:(?:params|metrics|config|summary|summary_metrics|tags|data|info)[.:])+|\.value$")
 
 
@@ -38,7 +37,7 @@ class Sheet:
 
     def numbers(self, column: str) -> dict[str, float | None]:
         """Place -> the column's number, or None where it is blank. A percent sign is dropped."""
-        cells = {place: cell for place, cell in self.cells(column).items() if cell.lower() not in BLANK}
+        cells = {place: cell for place, cell in self.cells(column).items() if not is_blank(cell)}
         digits = {place: cell for place, cell in cells.items() if re.search(r"\d", cell)}
         percent = [place for place, cell in digits.items() if cell.endswith("%")]
         if 0 < len(percent) < len(digits):
@@ -70,6 +69,10 @@ class Sheet:
         raise self.error(commas[0], f"{problem}. Write all of {column!r} with decimal points and no commas.")
 
 
+def is_blank(cell: str) -> bool:
+    return cell.lower() in ("", "-", "–", "—", "none", "null", "na", "n/a", "#n/a")
+
+
 def short_name(column: str) -> str:
     """A column's name without what a tracker adds: "params.lr" and "config.lr.value" give "lr"."""
     return _SECTION.sub("", column) or column
@@ -87,9 +90,12 @@ def read(path: Path) -> Sheet:
         raise UsageError(f"{str(path)!r} is a folder. Name a CSV or JSONL file, or use `actlab report`.")
     if path.stat().st_size > MOST_BYTES:
         raise UsageError(f"{path.name} is over {MOST_BYTES // 10**6} MB. Export one row for each run.")
-    rows = {row.place: dict(_flattened(row.cells)) for row in read_table(path)}
-    if not rows:
+    table = list(read_table(path))
+    if not table:
         raise UsageError(f"{path.name} holds no runs. It needs a header, and one row for each run.")
+    if any(row.label and not row.label.isdigit() for row in table):  # More than pandas' row numbers.
+        table = [row._replace(cells={"column 1": row.label} | row.cells) for row in table]
+    rows = {row.place: dict(_flattened(row.cells)) for row in table}
     return Sheet(path.name, distinct(column for row in rows.values() for column in row), rows)
 
 
