@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+import actlab
+
 PLAIN = """
     import copy, torch
     import torch.nn.functional as F
@@ -132,3 +134,29 @@ def test_an_arm_scores_as_the_script_edited_by_hand(compare, script, arm, edits,
     assert score == pytest.approx(float(expected), rel=1e-6 if edits else 0, abs=0)
     assert (f"changed to {arm}:\n  " in capfd.readouterr().err) == bool(edits)
     assert Path("best.pt").read_bytes() == mine
+
+
+RESUMING = """
+    import torch
+    from torch import nn
+
+    model = nn.Sequential(nn.Linear(1, 1), nn.ReLU(), nn.Linear(1, 1))
+    optimiser = torch.optim.Adam(model.parameters())
+    state = {"step": 5, "exp_avg": torch.ones(1, 1), "exp_avg_sq": torch.ones(1, 1)}
+    optimiser.load_state_dict(optimiser.state_dict() | {"state": {0: state}})
+    print("loss 1")
+"""
+IDLE_SITE = NO_OPTIMISER.replace("F.relu(self[0](x))", "self[0](x).sin()").replace("4))", "4), nn.ReLU())")
+
+
+@pytest.mark.parametrize(
+    ("script", "arm", "message"),
+    [
+        pytest.param(RESUMING, "relu2", "resumes an earlier training", id="resumed"),
+        pytest.param(RESUMING, "original", "trained for no step", id="finished"),
+        pytest.param(IDLE_SITE, "relu2", "calls none of the sites", id="idle site"),
+    ],
+)
+def test_a_script_that_does_not_train_the_arm_from_the_start_is_refused(compare, script, arm, message):
+    with pytest.raises(actlab.UsageError, match=message):
+        compare([arm], script)

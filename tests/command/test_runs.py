@@ -1,7 +1,6 @@
 """Scripts that do not import torch, and so start at once."""
 
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -124,6 +123,34 @@ def test_parallel_runs_keep_their_files_apart_and_leave_the_users(compare, tmp_p
     assert Path("out/logs/original-seed-2/saved/big.pt").read_text() == "2"
 
 
+def test_runs_that_append_to_one_score_file_each_get_their_own_score(compare, tmp_path):
+    (scores := tmp_path / "scores.csv").write_text("loss\n9\n")
+    (tmp_path / "met").mkdir()
+    script = f"""
+        import os, sys, time
+        open("../met/" + sys.argv[1], "x").close()
+        while len(os.listdir("../met")) < 2:
+            time.sleep(0.02)
+        print(sys.argv[1], file=open({str(scores)!r}, "a"), flush=True)
+        time.sleep(0.2)
+    """
+    options = {"seeds": [1, 2], "workers": 2, "device": "cpu", "score_file": scores}
+    assert compare(["original"], script, "{seed}", **options) == [[1, 2]]
+    assert scores.read_text() == "loss\n9\n"
+
+
+def test_a_run_may_not_start_from_another_runs_checkpoint(compare, tmp_path):
+    script = f"""
+        import pathlib, random
+        last = pathlib.Path({str(tmp_path / "last.pt")!r})
+        if not last.exists():
+            last.write_text(str(random.random()))
+        print("loss", last.read_text())
+    """
+    with pytest.raises(actlab.UsageError, match=r"last\.pt, which another run wrote"):
+        compare(["original"], script, seeds=2)
+
+
 def test_tuning_and_equal_time_fill_in_the_split_and_the_length(compare):
     script = (
         "import sys, time; time.sleep(int(sys.argv[4]) / 1000 * len(sys.argv[1])); print('loss', sys.argv[3])"
@@ -158,18 +185,21 @@ def test_no_process_outlives_actlab(tmp_path, stop):
         "time.sleep(300)"
     )
 
-    def wait_until(condition):
-        deadline = time.monotonic() + 180
+    def wait_until(condition, seconds=20):
+        deadline = time.monotonic() + seconds
         while not condition():
             assert time.monotonic() < deadline
             time.sleep(0.05)
 
     command = [sys.executable, "-m", "actlab", "compare", "original", "--run", f"{sys.executable} train.py"]
-    with subprocess.Popen(command) as lab:
+    # A shell's background job ignores SIGINT, and so would its children.
+    with subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as lab:
         try:
-            wait_until(lambda: (tmp_path / "pids").exists() and "\n" in (tmp_path / "pids").read_text())
+            wait_until(lambda: (tmp_path / "pids").exists() and "\n" in (tmp_path / "pids").read_text(), 90)
             processes = [psutil.Process(int(pid)) for pid in (tmp_path / "pids").read_text().split()]
+            lab.send_signal(stop)
+            lab.wait(20)
         finally:
-            os.kill(lab.pid, stop)
+            lab.kill()
     wait_until(lambda: mine.exists() and mine.read_text() == "mine")
     wait_until(lambda: not any(p.is_running() and p.status() != "zombie" for p in processes))

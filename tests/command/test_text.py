@@ -30,6 +30,8 @@ from actlab.tasks.command.template import fill, split_command
         ("loss", "\x1b[1;32mloss\x1b[0m: \x1b[36m-1.5e-03\x1b[0m", -1.5e-3),
         ("loss", "100%|██| 5/5 [00:01<00:00, 4.2it/s, loss=.25]", 0.25),
         ("loss", "loss: tensor(0.25, grad_fn=<Mean>)\nloss information saved", 0.25),
+        ("loss", "loss: tensor([0.25], grad_fn=<Mean>)\nloss (500 images): 0.3\nloss: [0.9, 0.5]", 0.25),
+        ("acc (500 images)", "acc (500 images): 0.9", 0.9),
         ("ppl", "ppl 1,234.5", 1234.5),
         ("val_loss", "val_loss=0.4\nsaved epoch=1-val_loss=0.32.ckpt", 0.4),
     ],

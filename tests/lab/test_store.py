@@ -167,7 +167,7 @@ def test_kills_and_rivals_on_one_folder_end_with_the_scores_of_an_unbroken_sweep
     until(lambda: len(list(Path().glob("*.waiting"))) == 4)
     killed.kill()
     interrupted.send_signal(signal.SIGINT)
-    assert "run the same command" in interrupted.communicate()[1]
+    assert "run the same command" in interrupted.communicate(timeout=20)[1]
     assert interrupted.returncode == 130
     survivors = files()
     assert len(survivors) == 2

@@ -88,7 +88,7 @@ class Tracker:
         for (kind, target), state in watch.seen.items():
             if state == OUTPUT or (kind in ("named", "path") and ("file", target) in watch.seen):
                 continue
-            if kind in ("variable", "program", "cwd", "packages"):
+            if kind in ("variable", "program", "cwd"):
                 self.inputs[kind, target] = state
             elif kind == "packages":
                 self.inputs[kind, target] = digest(kind, target)

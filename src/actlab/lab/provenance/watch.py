@@ -86,7 +86,7 @@ class Watch:
             elif not file and event == "import" and is_user_module(_nearest_module()):
                 # An optional import that fails now may find a file, or a package, next time.
                 self.note_path("path", Path(sys.path[0], *first.split(".")).with_suffix(".py"))
-                self.note("packages", first, digest("packages", first))
+                self.note("packages", first, "")
         elif event in _PROGRAMS:
             if is_user_module(_nearest_module("subprocess", "os")):
                 self.note("program", "a program that it starts", UNKNOWN)

@@ -17,7 +17,9 @@ _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b
 _NUMBER = r"[-+−]?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?"
 # Between a name and its value: a unit, quotes, a sign or a table's rule, and a wrapper such as `tensor(`.
 _VALUE = (
-    r"""(?:\ ?[(\[]%[)\]])?(?:[\s"':=|│┃≈]|->|\s-\s|\b(?:is|of|was)\b){1,200}(?:[\w.]{1,20}\()?[\[(]?"""
+    r"""(?:\ ?[(\[]%[)\]])?(?:[\s"':=|│┃≈]|->|\s-\s|\b(?:is|of|was)\b){1,200}(?:[\w.]{1,20}\()?"""
+    # A bracket must hold the value alone: not `(10000 images)`, nor a list of every epoch's.
+    r"(?:[\[(](?=[^\s,\])]+[\])]))?"
     rf"(?P<value>{_NUMBER}|[-+]?(?:nan|inf|infinity|null)\b)"
 )
 _QUALIFIERS = (

@@ -96,13 +96,14 @@ class CommandTask(Task):
             if swaps:
                 (process.folder / "activation.pickle").write_bytes(pickle.dumps(activation))
             where = {key: options[key] for key in SWAP_OPTIONS if key in options.keys() - self.placeholders}
+            file = workspace.cwd / Path(score_file).expanduser() if score_file else None
             job = {
                 "seed": trial.seed,
                 "replace_seeds": "seed" not in self.placeholders,
                 "swap": where if swaps else None,
                 "started": self.started,
+                "score_file": str(file or ""),
             }
-            file = workspace.cwd / Path(score_file).expanduser() if score_file else None
             before = _changed(file)
             name = _run_name(activation, options, trial)
             with _new_log((self.results or process.folder) / "logs", name) as log:
@@ -113,9 +114,14 @@ class CommandTask(Task):
             notes = _notes(process)
             try:
                 values = self._values(process, code, output, file, _changed(file) != before)
-                if swaps and not process.events["swapped"]:
+                if swaps and not (process.events["swapped"] and process.events["activation used"]):
                     raise FatalRunError(
                         f"Nothing in the script was changed to {activation.name}. {_why(process)}"
+                    )
+                if process.events["optimiser"] and not process.events["learning"]:
+                    raise FatalRunError(
+                        "The script made an optimiser, but trained for no step. If it resumes from a "
+                        f"checkpoint, move that away or turn resuming off. {output.shown()}"
                     )
             finally:
                 output.append(notes)
@@ -228,7 +234,9 @@ def _notes(process: CommandProcess) -> list[str]:
 
 def _why(process: CommandProcess) -> str:
     events = process.events
-    if events["not swapped"]:
+    if events["swapped"]:
+        reason = "\n".join(["It calls none of the sites that were swapped.", *_notes(process)])
+    elif events["not swapped"]:
         reason = "\n".join(dict.fromkeys(events["not swapped"]))
     elif events["not started"]:
         reason = f"actlab cannot start in its Python: {last_line(events['not started'][0])}"

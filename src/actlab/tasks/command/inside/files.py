@@ -27,16 +27,16 @@ _CACHES = re.compile(
     r"^/(dev/(?!shm/)|proc/|sys/)|/(\.cache|\.triton|Caches|__pycache__|torchinductor_[^/]*)/|\.lock$"
 )
 _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".safetensors", ".pth.tar")
+_ADVICE = "Give the script a relative path, of which each run has its own."
 
 
 class WriteGuard:
-    def __init__(self, events: Events, started: int) -> None:
+    def __init__(self, events: Events, started: int, score_file: str) -> None:
         self.events, self.folder, self.started = events, events.folder, started
+        self._score_file = Path(score_file).resolve()
         caches = (value for name, value in os.environ.items() if re.search("CACHE|^(HF|TORCH)_HOME", name))
         self._exempt = (*LIBRARY_FOLDERS, *(f"{each}{os.sep}" for each in caches if len(each) > 1))
         self._claimed: set[Path] = set()
-        self._loaded: set[Path] = set()
-        """Checkpoints that another run had written when this one read them."""
         self._busy = threading.local()
 
     def install(self) -> None:
@@ -60,8 +60,11 @@ class WriteGuard:
                 self._before_write(name, keep=not flags & os.O_TRUNC, appends=bool(flags & os.O_APPEND))
             elif name.endswith(_CHECKPOINTS) and Path(name).is_file():
                 path = Path(name).resolve()
-                if path not in self._claimed and self._holder(path) not in (None, self.folder):
-                    self._loaded |= set() if self._is_users(path) else {path}
+                if self._holder(path) not in (None, self.folder) and not self._is_users(path):
+                    self.events.fail(
+                        f"The script reads {path}, which another run wrote. If that is data for all runs, "
+                        f"repeat the command. If it is a checkpoint, delete it. {_ADVICE}"
+                    )
         elif event == "os.rename":
             self._before_removal(name, arguments[2], keep=True)
             self._before_removal(os.fsdecode(arguments[1]), arguments[3], claim=True)
@@ -71,7 +74,7 @@ class WriteGuard:
             self._before_write(name, keep=True, appends=event == "sqlite3.connect")
 
     def _before_write(self, name: str, keep: bool, appends: bool) -> None:
-        if name.startswith(self._exempt) or "actlab-journal-" in name:
+        if name.startswith(self._exempt):
             return
         path = Path(name).parent.resolve() / Path(name).name
         if path.is_relative_to(self.folder) and path.is_symlink() and path.is_file():
@@ -79,7 +82,10 @@ class WriteGuard:
                 draft = path.with_name(f".{uuid4().hex}")
                 shutil.copyfile(target, draft) if keep else draft.touch()
                 draft.replace(path)
-        elif not appends and self._is_shared(path := path.resolve()) and not path.is_dir():
+            return
+        path = path.resolve()
+        is_log = appends and path != self._score_file  # Runs may add to one side by side.
+        if not is_log and self._is_shared(path) and not path.is_dir():
             self._claim(path)
             self._set_aside(path, keep)
 
@@ -126,9 +132,6 @@ class WriteGuard:
         """Wait until no other run that has written to `path` is alive."""
         if path in self._claimed:
             return
-        advice = "Give the script a relative path, of which each run has its own."
-        if path in self._loaded:
-            self.events.fail(f"The script resumes from {path}, which another run wrote. {advice}")
         from filelock import FileLock
 
         marker, waiting = self._marker(path), self.folder / "waiting"
@@ -146,7 +149,7 @@ class WriteGuard:
                     while (last / "waiting").is_symlink():
                         last = (last / "waiting").readlink()
                     if last == self.folder:
-                        self.events.fail(f"Runs wait for each other to write {path}. {advice}")
+                        self.events.fail(f"Runs wait for each other to write {path}. {_ADVICE}")
                     waiting.symlink_to(holder)
                 time.sleep(0.1)
         self._claimed.add(path)

@@ -32,17 +32,19 @@ class ModelHooks:
         self._settled: dict[int, set[tuple[str, bool]]] = {}
         """For each module, the uses that change nothing now: the method, and whether gradients are on."""
         self._swapper: Any = None
-        self._has_optimiser = False
+        self._has_optimiser = self._has_activation_run = False
 
     def install(self) -> None:
         monitoring, events = sys.monitoring, sys.monitoring.events
         tool = next(tool for tool in (4, 3, 5, 2) if monitoring.get_tool(tool) is None)
         monitoring.use_tool_id(tool, "actlab models")
-        never_compile(ModelHooks._on_use, ModelHooks._on_optimiser, ModelHooks._guarded)
+        never_compile(ModelHooks._on_use, ModelHooks._on_return, ModelHooks._guarded)
         monitoring.register_callback(tool, events.PY_START, self._on_use)
-        monitoring.register_callback(tool, events.PY_RETURN, self._on_optimiser)
-        for method in (Optimizer.__init__, Optimizer.add_param_group):
-            monitoring.set_local_events(tool, _code(method), events.PY_RETURN)
+        monitoring.register_callback(tool, events.PY_RETURN, self._on_return)
+        for function in (Optimizer.__init__, Optimizer.add_param_group, Optimizer.load_state_dict):
+            monitoring.set_local_events(tool, _code(function), events.PY_RETURN)
+        for function in (torch.autograd.backward, torch.autograd.grad, Optimizer._optimizer_step_code):
+            monitoring.set_local_events(tool, _code(function), events.PY_RETURN)
         for name in (*_CREATION, *_USES) if self.where is not None else ():
             monitoring.set_local_events(tool, _code(getattr(nn.Module, name)), events.PY_START)
 
@@ -52,19 +54,36 @@ class ModelHooks:
         if method in _CREATION:
             self._modules[id(module)], self._settled[id(module)] = module, set()
             return
+        if not self._has_activation_run and method == "_wrapped_call_impl" and _is_ours(module):
+            self._has_activation_run = True
+            self.events.add("activation used")
         use, settled = (method, torch.is_grad_enabled()), self._settled.get(id(module))
         if settled is None or use in settled or self._modules.get(id(module)) is not module:
             return
         if module._parameters or module._modules:  # Not a loss, say, that each step makes anew.
             self._guarded(self._use, module, use, frame)
 
-    def _on_optimiser(self, code: CodeType, offset: int, returned: object) -> None:
+    def _on_return(self, code: CodeType, offset: int, returned: object) -> object:
         frame = sys._getframe(1)
-        if all(
+        if code.co_name in ("backward", "grad", "_optimizer_step_code"):
+            self.events.add("learning")
+            return sys.monitoring.DISABLE
+        if code.co_name == "load_state_dict":
+            self._guarded(self._refuse_resuming, frame.f_locals["self"])
+        elif all(
             each.f_code is not _code(Optimizer.__init__) for each, _ in traceback.walk_stack(frame.f_back)
         ):
             groups = frame.f_locals["self"].param_groups
             self._guarded(self._optimise, [parameter for group in groups for parameter in group["params"]])
+        return None
+
+    def _refuse_resuming(self, optimiser: Optimizer) -> None:
+        states = (each for each in optimiser.state.values() if each and isinstance(each, dict))
+        if any(each.get("step", 1) for each in states) and not self.events.read("learning"):
+            message = "The script resumes an earlier training: it loads an optimiser's state before any step."
+            if self.where is not None:
+                raise UsageError(f"{message} Move the checkpoint away, or turn resuming off.")
+            self.events.add("note", message)
 
     def _guarded(self, function: Any, *arguments: Any) -> None:
         """Call it outside any `torch.compile`. A failure must not pass for the script's own."""
@@ -121,6 +140,10 @@ class ModelHooks:
     def _unsettle(self) -> None:
         for uses in self._settled.values():
             uses.clear()
+
+
+def _is_ours(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("actlab.activations.")
 
 
 def _code(function: Any) -> CodeType:

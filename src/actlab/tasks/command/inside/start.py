@@ -14,7 +14,7 @@ from actlab.tasks.command.inside.seeds import SeedControl
 def start(folder: Path, job: dict[str, Any]) -> None:
     events = Events(folder)
     SeedControl(events, job["seed"]).install(job["replace_seeds"])
-    WriteGuard(events, job["started"]).install()
+    WriteGuard(events, job["started"], job["score_file"]).install()
     hooks = "actlab.tasks.command.inside.hooks"
     after_import("torch", lambda _: import_module(hooks).ModelHooks(events, job["swap"]).install())
     pickle.loads((folder / "calls.pickle").read_bytes())  # This begins the tracking of inputs.

@@ -129,7 +129,7 @@ class Swapper:
                     f"{self.activation.name} has resized {type(model).__name__}, which the script does not "
                     "train. Pass the script {arm} in the command, and let it choose the activation."
                 )
-        if self._optimised and survey(model).hidden:
+        if self.events.read("trained") and survey(model).hidden:
             self.events.add("note", f"A {type(model).__name__} that is not trained keeps its activations.")
 
     def _structure(self, model: nn.Module) -> str:
@@ -183,6 +183,8 @@ class Swapper:
                 raise
             self.events.add("not swapped", f"{kind}: {error}")
             return ""
+        if any(site.calls for site in result.swapped):  # `hooks.py` cannot see a call in compiled code.
+            self.events.add("activation used")
         lines = [f"{kind}: changed to {result.activation}:", *rows(result.swapped)]
         lines += ["Not changed:", *rows(result.skipped)] if result.skipped else []
         # The other warnings are about the optimiser and about loading, which are seen to here.
