@@ -1,13 +1,14 @@
 # ruff: noqa: E501
 """Every command and Python call: cold and warm, at a usual size and at ten times it, with peak memory.
 
-Usage: python benchmarks/commands.py [WORD ...]     only the cases whose names hold a WORD
+Usage: python benchmarks/commands.py [WORD ...]     only the cases whose names end in a WORD
 
 Cold is a new process with an empty kernel cache. A warm command is a second process that finds that cache and
 no stored runs. A warm call is a repeat in the same process. Calls leave out importing torch. Needs Linux.
 """
 
 import os
+import shlex
 import subprocess
 import sys
 import time
@@ -28,12 +29,35 @@ random.seed(0)
 words = ["".join(random.choices("etaoinshrdlu", k=4)) for _ in range(500)]
 open("book.txt", "w").write(" ".join(random.choices(words, k=n // 5)))
 """
-FUNCTION = """
-open("mine.py", "w").write("def train(make_activation, seed):\\n    return len(make_activation.name) + seed * 0.37 % 1")
-"""
+TRAIN = "import torch\ndef train(make_activation, seed):\n    return make_activation()(torch.rand(()))"
+FUNCTION = f"open('mine.py', 'w').write({TRAIN!r})"
 RUNS = f"""{FUNCTION}
 import actlab
 actlab.compare(["gelu", "relu2"], train="mine.py:train", seeds=n // 2, out="stored")
+"""
+TABLE = """
+import random
+open("runs.csv", "w").write("act,seed,val_loss\\n" + "".join(f"a{i % 10},{i // 10},{random.random()}\\n" for i in range(n)))
+"""
+SCRIPT = """
+open("train.py", "w").write('''import torch
+model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.GELU(), torch.nn.Linear(256, 64))
+for _ in range(%d):
+    (loss := model(torch.randn(64, 64)).square().mean()).backward()
+print("loss", loss.item())''' % n)
+"""
+MODEL = f"""{IMAGES}
+open("mine.py", "w").write('''from torch import nn
+def net(num_classes):
+    return nn.Sequential(nn.Conv2d(3, 16, 4, 4), nn.GELU(), nn.Flatten(), nn.Linear(1024, num_classes))''')
+"""
+PRETRAINED = f"""{TEXT}
+import tokenizers, transformers
+tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({{word: i for i, word in enumerate(set(words))}}, unk_token=words[0]))
+tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained("gpt")
+config = transformers.GPT2Config(vocab_size=500, n_positions=256, n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
+transformers.GPT2LMHeadModel(config).save_pretrained("gpt")
 """
 OUT = "--device cpu --out {out}"
 COMMANDS = [  # name, usual size, unit, set-up, arguments
@@ -41,10 +65,15 @@ COMMANDS = [  # name, usual size, unit, set-up, arguments
     ("list", 0, "", "", "list"),
     ("reproduce --quick", 1, "seeds", "", "reproduce --quick --seeds {n} --rows 1,2,5 " + OUT),
     ("compare", 3000, "images", IMAGES, "compare gelu smelu --data images.npz --preset tiny --seeds 1 " + OUT),
-    ("compare --task text", 10**6, "bytes", TEXT, "compare gelu relu2 --task text --data book.txt --preset tiny " + OUT),
+    ("compare --task text", 10**6, "bytes", TEXT, "compare gelu relu2 --task text --data book.txt --preset tiny --seeds 3 " + OUT),
     ("compare --train", 50, "seeds", FUNCTION, "compare gelu relu2 --train mine.py:train --seeds {n} " + OUT),
+    ("compare --run", 200, "steps", SCRIPT, "compare original relu2 --run '{python} train.py' --metric loss --seeds 1 " + OUT),
+    ("compare --model", 3000, "images", MODEL, "compare original relu2 --model mine.py:net --data images.npz --preset tiny --seeds 1 " + OUT),
     ("train", 3000, "images", IMAGES, "train gelu --data images.npz --preset tiny " + OUT),
     ("report", 100, "runs", RUNS, "report stored"),
+    ("report --format", 100, "runs", RUNS, "report stored --format markdown"),
+    ("judge", 100, "runs", TABLE, "judge runs.csv --arm act --seed seed --metric val_loss"),
+    ("convert", 10**6, "bytes", PRETRAINED, "convert gpt --data book.txt --budget 1s " + OUT),
     ("bench", 500, "rows", "", "bench relu2 --device cpu --shape {n}x1000"),
 ]  # fmt: skip
 
@@ -63,6 +92,16 @@ import numpy, subprocess
 subprocess.run([sys.executable, *"-m actlab train gelu --data digits --out net".split()], check=True)
 images = numpy.zeros((n, 32, 32, 3), "uint8")
 """
+BLOCKS = """
+layers = [each for _ in range(n) for each in (torch.nn.Linear(512, 2048), torch.nn.ReLU(), torch.nn.Linear(2048, 512))]
+model = torch.nn.Sequential(*layers).eval()
+"""
+ACCELERATE = """
+result = actlab.accelerate(model)
+with torch.no_grad():
+    model(torch.randn(1, 512))
+result.undo()
+"""
 CALLS = [  # name, usual size, unit, set-up, what is timed
     ("relu2", 10**6, "elements", "x = torch.randn(n, requires_grad=True)", "actlab.relu2(x).sum().backward()"),
     ("FeedForward", 512, "tokens", "x = torch.randn(n, 256)", "actlab.FeedForward(256, 1024, 'relu2')(x).sum().backward()"),
@@ -70,7 +109,8 @@ CALLS = [  # name, usual size, unit, set-up, what is timed
     ("watch", 50, "steps", MLP.format(depth=3), WATCH),
     ("sparsity", 8, "batches", MLP.format(depth=3), "actlab.sparsity(model, [x] * n)"),
     ("judge", 10, "arms", "scores = {str(arm): torch.randn(10).tolist() for arm in range(n)}", "str(actlab.judge(scores))"),
-    ("compare(train=)", 50, "seeds", "def train(make, seed): return len(make.name) + seed * 0.37 % 1", "actlab.compare(['gelu', 'relu2'], train=train, seeds=n)"),
+    ("compare(train=)", 50, "seeds", TRAIN, "actlab.compare(['gelu', 'relu2'], train=train, seeds=n)"),
+    ("accelerate", 2, "blocks", BLOCKS, ACCELERATE),
     ("load, predict", 500, "images", SAVED, "actlab.load('net').predict(images)"),
 ]  # fmt: skip
 TIMER = """
@@ -105,7 +145,8 @@ def run(folder: Path, *arguments: str, cache: str = "cache") -> tuple[float, flo
 
 def command(folder: Path, n: int, setup: str, arguments: str) -> tuple[float, float, float]:
     run(folder, "-c", f"n = {n}\n{setup}", cache="set-up")
-    cold, warm = (run(folder, "-m", "actlab", *arguments.format(n=n, out=out).split()) for out in "ab")
+    lines = (arguments.format(n=n, out=out, python=sys.executable) for out in "ab")
+    cold, warm = (run(folder, "-m", "actlab", *shlex.split(line)) for line in lines)
     return cold[0], warm[0], max(cold[1], warm[1])
 
 
@@ -120,7 +161,7 @@ def main() -> None:
     print("| --- | --- |" + " ---: |" * 6)
     for measure, prefix, cases in ((command, "actlab ", COMMANDS), (call, "", CALLS)):
         for name, size, unit, setup, timed in cases:
-            if sys.argv[1:] and not any(word in prefix + name for word in sys.argv[1:]):
+            if sys.argv[1:] and not (prefix + name).endswith(tuple(sys.argv[1:])):
                 continue
             cells = [f"`{prefix}{name}`", f"{size:,} {unit}" if size else ""]
             for n in (size, 10 * size) if size else (0,):
