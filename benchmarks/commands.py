@@ -31,9 +31,10 @@ open("book.txt", "w").write(" ".join(random.choices(words, k=n // 5)))
 """
 TRAIN = "import torch\ndef train(make_activation, seed):\n    return make_activation()(torch.rand(()))"
 FUNCTION = f"open('mine.py', 'w').write({TRAIN!r})"
-RUNS = f"""{FUNCTION}
-import actlab
-actlab.compare(["gelu", "relu2"], train="mine.py:train", seeds=n // 2, out="stored")
+RUNS = f"""
+import pathlib, runpy
+(folder := pathlib.Path("stored")).mkdir()
+runpy.run_path({str(Path(__file__).resolve().with_name("report.py"))!r})["fill"](folder, n, 200)
 """
 TABLE = """
 import random
@@ -64,12 +65,12 @@ COMMANDS = [  # name, usual size, unit, set-up, arguments
     ("--help", 0, "", "", "--help"),
     ("list", 0, "", "", "list"),
     ("reproduce --quick", 1, "seeds", "", "reproduce --quick --seeds {n} --rows 1,2,5 " + OUT),
-    ("compare", 3000, "images", IMAGES, "compare gelu smelu --data images.npz --preset tiny --seeds 1 " + OUT),
+    ("compare", 1000, "images", IMAGES, "compare gelu smelu --data images.npz --preset tiny --seeds 1 " + OUT),
     ("compare --task text", 10**6, "bytes", TEXT, "compare gelu relu2 --task text --data book.txt --preset tiny --seeds 3 " + OUT),
     ("compare --train", 50, "seeds", FUNCTION, "compare gelu relu2 --train mine.py:train --seeds {n} " + OUT),
     ("compare --run", 200, "steps", SCRIPT, "compare original relu2 --run '{python} train.py' --metric loss --seeds 1 " + OUT),
     ("compare --model", 3000, "images", MODEL, "compare original relu2 --model mine.py:net --data images.npz --preset tiny --seeds 1 " + OUT),
-    ("train", 3000, "images", IMAGES, "train gelu --data images.npz --preset tiny " + OUT),
+    ("train", 1000, "images", IMAGES, "train gelu --data images.npz --preset tiny " + OUT),
     ("report", 100, "runs", RUNS, "report stored"),
     ("report --format", 100, "runs", RUNS, "report stored --format markdown"),
     ("judge", 100, "runs", TABLE, "judge runs.csv --arm act --seed seed --metric val_loss"),
