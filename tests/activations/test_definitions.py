@@ -171,6 +171,8 @@ def test_constructors_take_arguments_as_their_users_expect():
         resolve("relu2")(torch.ones(3))
     with pytest.raises(actlab.UsageError, match="Did you mean 'relu2'"):
         actlab.get("ReLU2")
+    with pytest.raises(actlab.UsageError, match="Did you mean 'silu'"):
+        actlab.get("swish")
 
 
 def test_fingerprints_are_distinct_and_stay_put():

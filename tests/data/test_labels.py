@@ -254,3 +254,27 @@ def test_a_folder_of_unlabelled_images_is_no_class(make):
     found = load_images(make("{c}/{n}.png", "Unlabeled/{n}.png"))
     assert found.classes == CLASSES
     assert "Skipped 6 images" in found.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "row"),
+    [
+        ("labels.txt", "part_{half}/{n}.png {c}"),
+        ("list.txt", "{n}.png\t{c}\r"),
+        ("a.json", '"{n}.png": "{c}",'),
+    ],
+)
+def test_folders_are_not_taken_for_classes_beside_a_list_of_labels(make, name, row):
+    with pytest.raises(UsageError, match=f"{name}' labels the images"):
+        load_images(make("part_{half}/{n}.png", tables=[(name, "", row, TRAIN)]))
+
+
+@pytest.mark.parametrize("row", ["{c}/{n}.png {c}", "{n}.png {half} 3 9 9", "{n}.png {m}", "{n} {c}/{n}.png"])
+def test_a_list_that_gives_no_other_classes_leaves_the_folders_alone(make, row):
+    assert same(load_images(make("{c}/{n}.png", tables=[("list.txt", "", row, TRAIN)])), make, tested=False)
+
+
+def test_a_split_is_known_in_a_joined_name(make):
+    assert same(load_images(make("trainset/{c}/{n}.png", "testset/{c}/{n}.png")), make, tested=True)
+    with pytest.raises(UsageError, match="no train/ folder"):
+        load_images(make("trainimages/{n}.png", "testimages/{n}.png", root="flat"))

@@ -102,7 +102,9 @@ def _find(given: Any) -> tuple[Activation, bool]:
     if given not in _named():
         if given == ORIGINAL.name:
             return ORIGINAL, True
-        spelt = re.sub(r"squared?[ _-]?relu|relu[ _-]?squared?", "relu2", given.lower())
+        spelt = re.sub(r"squared?[ _-]?relu|relu[ _-]?squared?", "relu2", given.lower()).replace(
+            "swish", "silu"
+        )
         raise unknown("activation", given, _named(), like=spelt)
     return _named()[given], True
 

@@ -13,6 +13,11 @@ def last_line(traceback: object) -> str:
     return str(traceback or "").strip().rpartition("\n")[2]
 
 
+def first_line(error: BaseException) -> str:
+    """The first line of an exception's message, or its type if it has none."""
+    return (str(error).strip() or repr(error)).splitlines()[0]
+
+
 def duration(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"

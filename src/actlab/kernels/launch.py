@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from actlab.common.wording import first_line
 from actlab.kernels import cpu, gpu, layout, waiting
 from actlab.kernels.program import Kernel, KernelSpec
 
@@ -57,7 +58,7 @@ class _Slot:
         try:
             yield
         except Exception as error:
-            self._error = (str(error).strip() or repr(error)).splitlines()[0]
+            self._error = first_line(error)
 
     def _build(self, build: Callable[[], Kernel]) -> None:
         with self._noting_failure():

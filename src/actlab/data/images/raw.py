@@ -16,6 +16,7 @@ SPLIT_NAMES = {
     **dict.fromkeys(["test", "testing"], "test"),
     **dict.fromkeys(["val", "valid", "validation", "dev", "eval"], "validation"),
 }
+_JOINED = re.compile(rf"({'|'.join(SPLIT_NAMES)})(?=set|data|image|img)", re.IGNORECASE)
 LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target", "category", "y")
 
 
@@ -45,7 +46,8 @@ class Candidate(NamedTuple):
 
 
 def words(name: str) -> list[str]:
-    """`X_train`, `trainX` and `train-00000-of-00001`, as lower-case words without their digits."""
+    """`X_train`, `trainX`, `trainset` and `train-00000`, as lower-case words without their digits."""
+    name = _JOINED.sub(r"\1_", name)
     return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from actlab.common.wording import first_line
 from actlab.kernels.program import DTYPES
 from actlab.models.accelerate import cpu, gpu
 from actlab.models.accelerate.weights import UnitWeights, unit_weights
@@ -68,7 +69,7 @@ def _products(kind: type[Products], dtype: torch.dtype) -> Products | str:
     try:
         return kind(dtype)
     except Exception as error:
-        return _first_line(error)
+        return first_line(error)
 
 
 def products_for(weight: Tensor) -> Products:
@@ -90,7 +91,7 @@ def prepare(rows: Tensor, bias: Tensor | None, role: str, screened: bool) -> Pre
     try:
         _check(products, weights, bias, role)
     except Exception as error:
-        raise Unsuited(f"its kernel failed ({_first_line(error)})") from None
+        raise Unsuited(f"its kernel failed ({first_line(error)})") from None
     return Prepared(weights, products)
 
 
@@ -115,7 +116,3 @@ def _check(products: Products, weights: UnitWeights, bias: Tensor | None, role: 
     agrees = ((y - expected).abs() <= slack + torch.finfo(rows.dtype).tiny) | (may_skip & (y == 0))
     if not (agrees | ~expected.to(rows.dtype).isfinite()).all():
         raise ArithmeticError("it disagrees with the dense product")
-
-
-def _first_line(error: Exception) -> str:
-    return (str(error).strip() or repr(error)).splitlines()[0]

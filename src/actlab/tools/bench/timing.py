@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from actlab import activations
 from actlab.activations import Activation, FeedForward
+from actlab.common.wording import first_line
 from actlab.errors import UsageError, unknown
 from actlab.tasks.devices import describe_hardware, has_bf16, pick_device
 from actlab.tools.bench.peers import liger, plain_block, plain_form
@@ -112,7 +113,7 @@ def _case(activation: Activation, kind: str, x: Tensor, seconds: float, notes: d
         except Exception as error:
             if label in ("actlab", "plain"):
                 raise
-            notes[f"{label} could not run: {(str(error) or repr(error)).splitlines()[0]}"] = None
+            notes[f"{label} could not run: {first_line(error)}"] = None
     if x.is_cuda and kind == "activation":
         steps["copy"] = partial(torch.empty_like(g).copy_, g)
     times = _race(steps, seconds, torch.cuda.synchronize if x.is_cuda else lambda: None)

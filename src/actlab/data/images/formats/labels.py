@@ -27,6 +27,11 @@ _USUAL = (
     "class_id",
     "label_id",
 )
+_LISTS = (".txt", ".lst", ".json")
+_LISTED = re.compile(
+    r"""(?<![^\s"])([^\s"]+\.\w+)"?[ \t,;:]+"?([\w-]+)"?(?=\s*[,}]|[ \t\r]*$)""", re.MULTILINE
+)
+"""A file's name and its label: the line `a.png 3`, or `"a.png": "cat"` in JSON."""
 _MISSING = {"", "nan", "NaN", "NA", "N/A", "#N/A", "null", "NULL"}
 
 
@@ -70,14 +75,32 @@ class _Index:
 
 def find(source: Source) -> list[Candidate]:
     names = [name for name in source.ending(*READERS) if "submission" not in words(basename(name))]
-    if not (names and source.images):
+    if not (source.images and (names or source.ending(*_LISTS))):
         return []
     index = _Index(source.images)
     tables = [table for name in names if (table := _read_labels(source, name, index))]
     rows = _by_split(tables)
     if "train" not in rows or _follows_folders([row for found in rows.values() for row in found]):
+        if not tables and len(source.image_folders) > 1:
+            _refuse_lists(source, index)
         return []
     return [Candidate(source.root, lambda: _dataset(source, tables, rows))]
+
+
+def _refuse_lists(source: Source, index: _Index) -> None:
+    """Folders are no classes if a file that is no table gives one folder's images different labels."""
+    for name in source.ending(*_LISTS):
+        if index.by_name.get(splitext(basename(name))[0]):  # The caption or the boxes of one image.
+            continue
+        with source.open(name) as file:
+            pairs = _LISTED.findall(file.read(2**22).decode(errors="replace"))
+        found = [(index.matches(cell, name), label) for cell, label in pairs if not split_of(label)]
+        rows = [(dirname(images[0]), label) for images, label in found if len(images) == 1]
+        if len(dict(rows)) < len(set(rows)) and 2 * len({label for _, label in rows}) <= len(rows):
+            raise UsageError(
+                f"{source.quoted(name)} labels the images, and is no table. Save it as CSV, with the header "
+                "file_name,label. If the folders are the classes, move it away."
+            )
 
 
 def _dataset(source: Source, tables: list[_Labelled], rows: dict[str, list[tuple[str, str]]]) -> RawDataset:
