@@ -5,6 +5,7 @@ t5      google-t5/t5-small translates three sentences.
 lm      A random ReLU² language model of 1.1 billion parameters, with 90% zeros, generates text.
 
 The variants take turns, and each time is a median. On CUDA, blocks are also timed in a CUDA graph.
+Blocks are timed once their layout has settled, and "unsettled" is one call before that.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import torch
 from torch import nn
 
 import actlab
+from actlab.models.accelerate.layer import SWITCH_CALLS
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 WIDTH, HIDDEN = 2048, 8192
@@ -62,6 +64,18 @@ def graphed(model, x):
     return graph.replay
 
 
+def settle(model, x):
+    """Seconds for a call with the layout for one token. Then blocks are called until theirs suits `x`."""
+    if any(block[2]._skipping.is_resting for block in model):
+        actlab.accelerate(model)
+    seconds = medians({"first": lambda: model(x)}, x.device.type, 1)["first"]
+    for block in model:
+        hidden = block[:2](x)
+        while 0 < block[2]._skipping.dense_lead < SWITCH_CALLS:
+            block[2](hidden)
+    return seconds
+
+
 def errors(models, x):
     """The first block's relative error in each model, against fp64."""
     up, _, down = models[0][0]
@@ -82,11 +96,13 @@ def blocks(options, dtype):
         for zeros in options.zeros:
             for block in (*dense, *fast):
                 block[0].bias.fill_(bias_for(zeros))
+            first = settle(fast, x)
             models = {"dense": dense, "accelerated": fast} | compiled
             calls = {name: lambda model=model, x=x: model(x) for name, model in models.items()}
             if device == "cuda":
                 calls |= {f"{name} graph": graphed(models[name], x) for name in ("dense", "accelerated")}
-            times = medians(calls, device, max(options.repeats // tokens, 3))
+            times = medians(calls, device, max(options.repeats // tokens, 5))
+            times["unsettled"] = first
             cells = [f"{n} {1e3 * t / count:.3f} ({times['dense'] / t:.2f}x)" for n, t in times.items()]
             seen = (dense[0][0](x) <= 0).float().mean()
             error = "error {:.1e} dense, {:.1e} accelerated".format(*errors([dense, fast], x))

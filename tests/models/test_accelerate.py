@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import actlab
 from actlab.kernels import cpu as compiler
-from actlab.kernels import launch
+from actlab.kernels import launch, library
 from actlab.models.accelerate import blocks, cpu, layer, prepared
 
 pytestmark = [
@@ -135,10 +135,31 @@ def test_error_is_within_twice_the_dense_one_at_any_batch_and_density(shape, bia
 def test_large_and_dense_batches_take_the_dense_path(used):
     _, fast = pair(Block())
     used.clear()
-    fast(torch.randn(33, WIDTH))
+    fast(torch.randn(cpu.Products.most_combined + 1, WIDTH))
     fast.up.bias.fill_(5)
     fast(torch.randn(9, WIDTH))
     assert not used
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("tokens", "bias"), [(100, -0.7), (12, 5.0)])
+@torch.no_grad()
+def test_the_layout_follows_most_calls_and_not_one_prompt(tokens, bias, dtype, used):
+    dense, fast = pair(Block().to(dtype))
+    x = torch.randn(tokens, WIDTH).to(dtype)
+    for model in (dense, fast):
+        model.up.bias.fill_(bias)
+    for _ in range(layer.SWITCH_CALLS):
+        assert not fast.down.weight.is_contiguous()
+        fast(x)
+    for _ in range(layer.SWITCH_CALLS - 1):
+        fast(x[:1])
+        assert fast.down.weight.is_contiguous()
+    assert torch.equal(fast(x), dense(x))
+    for model in (dense, fast):
+        model.up.bias.fill_(-0.7)
+    agree(dense, fast, dtype=dtype)
+    agree(dense, fast, used, dtype=dtype)
 
 
 @pytest.mark.parametrize("gated", [False, True])
@@ -175,12 +196,31 @@ def train(model):
     model.eval()
 
 
+def train_in_eval_mode(model):
+    optimiser = torch.optim.Adam(model.parameters(), lr=0.01, fused=True)
+    model(torch.ones(1, WIDTH)).sum().backward()
+    with torch.no_grad():
+        for _ in range(5):
+            model(torch.ones(1, WIDTH))
+    optimiser.step()
+
+
+def train_compiled(model):
+    optimiser = torch.optim.Adam(model.parameters(), lr=0.01, fused=True)
+    for _ in range(2):
+        torch.compile(model, backend="eager")(torch.ones(1, WIDTH)).sum().backward()
+        optimiser.step()
+        model.state_dict()
+
+
 def negated(model):
     return {name: -value if "weight" in name else value for name, value in model.state_dict().items()}
 
 
 CHANGES = {
     "training": train,
+    "training in eval mode": train_in_eval_mode,
+    "compiled training with checkpoints": train_compiled,
     "load": lambda m: m.load_state_dict(negated(m)),
     "assign": lambda m: m.load_state_dict(negated(m), assign=True),
     "through data": lambda m: m.up.weight.data.neg_(),
@@ -355,7 +395,7 @@ def test_the_result_names_blocks_and_reasons_and_undoes(monkeypatch):
 @pytest.mark.parametrize("fault", ["no compiler", "wrong kernel"])
 def test_a_kernel_that_fails_leaves_the_model_dense(fault, monkeypatch):
     if fault == "no compiler":
-        monkeypatch.setattr(compiler, "compiler", list)
+        monkeypatch.setattr(library, "compiler", list)
         monkeypatch.setattr(prepared, "_products", prepared._products.__wrapped__)
     else:
         monkeypatch.setattr(cpu.Products, "combine", lambda *_: torch.zeros(WIDTH))

@@ -21,6 +21,16 @@ EMULATED = tuple(dtype for dtype, is_native in _IS_NATIVE.items() if not is_nati
 """The dtypes whose matrices PyTorch multiplies with loops of its own, for want of instructions."""
 
 
+def is_worth_skipping(hidden: Tensor) -> bool:
+    """Whether `combine` beats a dense product whose weight has its usual layout. One token stands for all."""
+    units = hidden.shape[-1]
+    tokens = hidden.numel() // units
+    passes = 8 if hidden.dtype in EMULATED else 1 if hidden.dtype.itemsize == 2 else 2
+    if not passes < tokens <= Products.most_combined:
+        return tokens <= passes
+    return int(hidden[(-1,) * (hidden.dim() - 1)].count_nonzero()) * tokens <= passes * units
+
+
 def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
@@ -43,7 +53,7 @@ class Products:
 
     most_projected = 8
     """Tokens. Beyond that a dense product is limited by arithmetic, which the screen does not save."""
-    most_combined = 32
+    most_combined = 64
 
     def __init__(self, dtype: torch.dtype) -> None:
         if reason := cpu.missing():
@@ -51,8 +61,10 @@ class Products:
         self._library = cpu.load(
             cpu.fill(Path(__file__).with_name("products.cpp.in"), dtype, element=DTYPES[dtype])
         )
-        # How many times over the kernel may read the weight's size before a dense product is quicker.
-        self._passes = 8 if dtype in EMULATED else 1
+        if dtype.itemsize == 2 and dtype not in EMULATED:
+            self.most_projected = 1
+        # How many times over `combine` may read the weight's size before PyTorch is quicker with this layout.
+        self._passes = 8 if dtype.itemsize == 2 else 4
 
     def pays(self, weight: Tensor) -> bool:
         return True

@@ -2,7 +2,7 @@
 
 A layer has one of three roles in `down(relu(up(x)) * value(x))`. Kernels read one unit's weights in one
 stretch, so the weight of a `down` `nn.Linear` or of an `up` `Conv1D` is transposed in memory, with its shape
-unchanged. It is put back for training, saving and moving.
+unchanged. It is put back for training, saving and moving, and while most calls have too little to skip.
 """
 
 import sys
@@ -10,10 +10,12 @@ import threading
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, cast
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from actlab.activations.eligible import has_dispatch_mode, has_kernels, is_plain_tensor
 from actlab.kernels.launch import warn_once
@@ -33,6 +35,8 @@ from actlab.models.accelerate.weights import screen_bytes
 MOST_GROWTH = 0.3
 STEADY_CALLS = 3
 """Calls for which a changed weight must stay the same before it is prepared again, which is slow."""
+SWITCH_CALLS = 16
+"""The lead that dense or sparse calls need before a `down` weight takes their layout, which is slow too."""
 
 _lock = threading.Lock()
 
@@ -54,6 +58,10 @@ class State:
         self.stamp: Stamp | None = None
         self.prepared: Prepared | None = None
         self.steady_calls = 0
+        self.dense_lead = 0
+        """Calls that were not worth skipping less those that were, kept between 0 and `SWITCH_CALLS`."""
+        self.is_resting = False
+        """From when that lead is full until it is gone."""
         self.is_new = True
         """Until it is first prepared. A layer that was just copied or loaded has its own weight."""
         self.is_training = False
@@ -137,15 +145,38 @@ class Skipping(nn.Module):
             self._release()
         if not (_is_plain(x) and _fits(x, weight, bias, weight.shape[isinstance(self, nn.Linear)])):
             return None
-        prepared = self._prepared(weight, x.numel() // x.shape[-1])
-        if state.plan.role != "down":
-            if prepared is None or not self._may_defer(prepared):
-                return None
-            x, bias = x.clone(memory_format=torch.contiguous_format), None if bias is None else bias.clone()
-            return defer(
-                x, prepared.weights.rows.shape[0], _Projection(x, prepared, bias, weight._lazy_clone())
-            )
-        return prepared.products.combine(x.contiguous(), prepared.weights, bias) if prepared else None
+        if state.plan.role == "down":
+            return self._combine(x, weight, bias)
+        prepared = self._prepared(weight, x)
+        if prepared is None or not self._may_defer(prepared):
+            return None
+        x, bias = x.clone(memory_format=torch.contiguous_format), None if bias is None else bias.clone()
+        return defer(x, prepared.weights.rows.shape[0], _Projection(x, prepared, bias, weight._lazy_clone()))
+
+    def _combine(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+        may_rest = x.is_cpu and self._is_transposed()
+        prepared = None if may_rest and self._rests(x) else self._prepared(weight, x)
+        y = prepared.products.combine(x.contiguous(), prepared.weights, bias) if prepared else None
+        if y is not None or not may_rest:
+            return y
+        with _lock:  # Another thread may change the layout during the product.
+            weight = weight.detach()
+        if self._has_slow_layout(x, weight):
+            return cpu.combine_in_fp32(x, weight.T, bias)
+        return F.linear(x, weight, bias)
+
+    def _rests(self, x: Tensor) -> bool:
+        """Whether the weight has gone back to its usual layout, with which dense products are quickest."""
+        state = self._skipping
+        lead = state.dense_lead + (-1 if cpu.is_worth_skipping(x) else 1)
+        state.dense_lead = min(max(lead, 0), SWITCH_CALLS)
+        if lead <= 0:
+            state.is_resting = False
+        elif lead >= SWITCH_CALLS and not state.is_resting:
+            with _lock:
+                state.is_resting = True
+                self._release()
+        return state.is_resting
 
     def _may_defer(self, prepared: Prepared) -> bool:
         plan = self._skipping.plan
@@ -165,14 +196,14 @@ class Skipping(nn.Module):
     def _is_transposed(self) -> bool:
         return isinstance(self, nn.Linear) == (self._skipping.plan.role == "down")
 
-    def _prepared(self, weight: Tensor, tokens: int) -> Prepared | None:
+    def _prepared(self, weight: Tensor, x: Tensor) -> Prepared | None:
         """What the kernels need, if they suit this call and it is up to date."""
         state = self._skipping
-        kind = backend(weight)
-        most = kind.most_combined if state.plan.role == "down" else kind.most_projected
-        if state.is_training or tokens > most:
-            return None
         stamp, prepared = state.stamp, state.prepared
+        kind = prepared.products if prepared else backend(weight)
+        most = kind.most_combined if state.plan.role == "down" else kind.most_projected
+        if state.is_training or x.numel() > most * x.shape[-1]:
+            return None
         if stamp is not None and stamp.matches(weight) and state.steady_calls > STEADY_CALLS:
             return prepared if prepared and prepared.products.pays(weight) else None
         if has_kernels(weight) and not gpu.is_capturing(weight):
@@ -185,6 +216,8 @@ class Skipping(nn.Module):
 
     def _refresh(self, weight: Tensor) -> None:
         state = self._skipping
+        if state.is_resting:  # Since this thread last looked.
+            return None
         if state.is_new:
             return self.prepare()
         if state.stamp is None or not state.stamp.matches(weight):
@@ -229,6 +262,7 @@ class Skipping(nn.Module):
 
     def undo(self) -> None:
         self._release()
+        _layers().discard(self)
         del self._skipping
         object.__setattr__(self, "__class__", self._dense_class)
 
@@ -275,6 +309,26 @@ def _fits(x: Tensor, weight: Tensor, bias: Tensor | None, inputs: int) -> bool:
 
 
 @cache
+def _layers() -> WeakSet[Skipping]:
+    """Every layer that skips. Optimisers get their hook when the first is made."""
+    register_optimizer_step_pre_hook(_before_step)
+    return WeakSet()
+
+
+def _before_step(optimiser: Optimizer, args: Any, kwargs: Any) -> None:
+    """A fused optimiser pairs values by their place in memory, so what it trains gets its usual layout."""
+    if torch.compiler.is_compiling() or not _layers():
+        return
+    trained = {id(each) for group in optimiser.param_groups for each in group["params"]}
+    for layer in list(_layers()):
+        weight = layer._parameters.get("weight")
+        if weight is not None and id(weight) in trained:
+            layer._release()
+            if weight.grad is not None and weight.is_contiguous():
+                weight.grad = weight.grad.contiguous()
+
+
+@cache
 def _subclass(dense: type) -> type[Skipping]:
     def construct(self: Any, *args: Any, **kwargs: Any) -> None:
         """`type(layer)(...)` makes a dense layer."""
@@ -292,9 +346,12 @@ def make_skipping(layer: nn.Module, plan: Plan) -> Skipping:
     captured = layer._skipping.captured if "_skipping" in vars(layer) else []
     layer._skipping = State(plan)
     layer._skipping.captured = captured
+    _layers().add(layer)
     return layer
 
 
 def blank_layer(dense: type) -> nn.Module:
     """An empty layer to unpickle into. Saved models name this, `State` and `Plan`, so they cannot move."""
-    return object.__new__(_subclass(dense))
+    layer = object.__new__(_subclass(dense))
+    _layers().add(layer)
+    return layer
