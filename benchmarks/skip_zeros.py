@@ -66,12 +66,12 @@ def graphed(model, x):
 
 def settle(model, x):
     """Seconds for a call with the layout for one token. Then blocks are called until theirs suits `x`."""
-    if any(block[2]._skipping.is_resting for block in model):
+    if any(block[2]._skipping.plan.usage.is_resting for block in model):
         actlab.accelerate(model)
     seconds = medians({"first": lambda: model(x)}, x.device.type, 1)["first"]
     for block in model:
         hidden = block[:2](x)
-        while 0 < block[2]._skipping.dense_lead < SWITCH_CALLS:
+        while 0 < block[2]._skipping.plan.usage.dense_lead < SWITCH_CALLS:
             block[2](hidden)
     return seconds
 

@@ -11,7 +11,9 @@ from actlab.kernels import cpu
 from actlab.kernels.program import DTYPES
 from actlab.models.accelerate.weights import UnitWeights
 
-_PROJECTION, _COMBINATION = struct.Struct("10q2d").pack, struct.Struct("8q").pack
+_PROJECTION, _COMBINATION, _STRETCH = (struct.Struct(fields).pack for fields in ("10q2d", "8q", "2q"))
+_MOST_NONZERO = 0.6
+"""The share of a block's units above which skipping the rest saves less than it costs."""
 
 _IS_NATIVE = {
     torch.bfloat16: getattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", bool),
@@ -19,16 +21,6 @@ _IS_NATIVE = {
 }
 EMULATED = tuple(dtype for dtype, is_native in _IS_NATIVE.items() if not is_native())
 """The dtypes whose matrices PyTorch multiplies with loops of its own, for want of instructions."""
-
-
-def is_worth_skipping(hidden: Tensor) -> bool:
-    """Whether `combine` beats a dense product whose weight has its usual layout. One token stands for all."""
-    units = hidden.shape[-1]
-    tokens = hidden.numel() // units
-    passes = 8 if hidden.dtype in EMULATED else 1 if hidden.dtype.itemsize == 2 else 2
-    if not passes < tokens <= Products.most_combined:
-        return tokens <= passes
-    return int(hidden[(-1,) * (hidden.dim() - 1)].count_nonzero()) * tokens <= passes * units
 
 
 def _address(tensor: Tensor | None) -> int:
@@ -61,10 +53,21 @@ class Products:
         self._library = cpu.load(
             cpu.fill(Path(__file__).with_name("products.cpp.in"), dtype, element=DTYPES[dtype])
         )
-        if dtype.itemsize == 2 and dtype not in EMULATED:
+        is_half = dtype.itemsize == 2
+        is_quick = is_half and dtype not in EMULATED
+        if is_quick:  # PyTorch then multiplies a few tokens as quickly as one.
             self.most_projected = 1
-        # How many times over `combine` may read the weight's size before PyTorch is quicker with this layout.
-        self._passes = 8 if dtype.itemsize == 2 else 4
+        # How many times over `combine` may read the weight's size before a dense product is quicker: with the
+        # usual layout, and with the transposed one.
+        self._usual_passes, self._passes = (0.9, 8) if is_quick else (8, 8) if is_half else (2, 4)
+
+    def is_worth_skipping(self, hidden: Tensor) -> bool:
+        """Whether a block with these hidden units beats one that was never accelerated."""
+        size, units = hidden.numel(), hidden.shape[-1]
+        if size > self.most_combined * units:
+            return False
+        count = self._library.count_nonzero(_STRETCH(hidden.data_ptr(), size))
+        return count <= min(_MOST_NONZERO * size, self._usual_passes * units)
 
     def pays(self, weight: Tensor) -> bool:
         return True

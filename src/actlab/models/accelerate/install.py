@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from actlab.common.wording import plural
 from actlab.kernels.launch import warn_once
 from actlab.models.accelerate.blocks import FoundBlock, find_blocks
-from actlab.models.accelerate.layer import Plan, Skipping, make_skipping
+from actlab.models.accelerate.layer import Plan, Skipping, Usage, make_skipping
 from actlab.models.accelerate.prepared import Unsuited
 from actlab.models.inspect.sites import some
 from actlab.models.inspect.state import check_model
@@ -84,12 +84,12 @@ def _install(block: FoundBlock, parents: dict[nn.Module, nn.Module]) -> list[Ski
     if block.reason:
         raise Unsuited(block.reason)
     size = sum(cast(Tensor, layer.weight).numel() for layer in block.layers.values())
-    layers = []
+    layers, usage = [], Usage()
     try:
         for role in ("up", "value", "down"):
             if (layer := block.layers.get(role)) is not None:
                 callers = frozenset(kind.__qualname__ for kind in type(parents[layer]).__mro__[:-2])
-                layers.append(make_skipping(layer, Plan(role, size, callers)))
+                layers.append(make_skipping(layer, Plan(role, size, callers, usage)))
                 layers[-1].prepare()
     except Unsuited as reason:
         warn_once(f"a block is left dense, because {reason}.")

@@ -27,6 +27,7 @@ from actlab.models.accelerate.prepared import (
     Unsuited,
     backend,
     can_stamp,
+    is_worth_skipping,
     prepare,
     products_for,
 )
@@ -36,9 +37,19 @@ MOST_GROWTH = 0.3
 STEADY_CALLS = 3
 """Calls for which a changed weight must stay the same before it is prepared again, which is slow."""
 SWITCH_CALLS = 16
-"""The lead that dense or sparse calls need before a `down` weight takes their layout, which is slow too."""
+"""The lead that dense or sparse calls need before a block takes their layout, which is slow too."""
 
 _lock = threading.Lock()
+
+
+@dataclass
+class Usage:
+    """What a block's recent calls on a CPU were like. Its layers share one."""
+
+    dense_lead: int = 0
+    """Calls that were not worth skipping less those that were, kept between 0 and `SWITCH_CALLS`."""
+    is_resting: bool = False
+    """From when that lead is full until it is gone, the block is a dense one."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +61,7 @@ class Plan:
     """The number of weights in the whole block, which limits the size of a screen."""
     callers: frozenset[str]
     """The classes of the module that holds the layer. Any other caller gets a plain, finished tensor."""
+    usage: Usage
 
 
 class State:
@@ -58,10 +70,6 @@ class State:
         self.stamp: Stamp | None = None
         self.prepared: Prepared | None = None
         self.steady_calls = 0
-        self.dense_lead = 0
-        """Calls that were not worth skipping less those that were, kept between 0 and `SWITCH_CALLS`."""
-        self.is_resting = False
-        """From when that lead is full until it is gone."""
         self.is_new = True
         """Until it is first prepared. A layer that was just copied or loaded has its own weight."""
         self.is_training = False
@@ -133,6 +141,8 @@ class Skipping(nn.Module):
     def _skip(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
         """The output, or None for the dense path."""
         state = self._skipping
+        if state.plan.role != "down" and self._is_resting(weight) and not torch.is_grad_enabled():
+            return None
         if gpu.is_capturing(weight):
             state.captured = state.captured or [state.prepared]
         elif state.prepared and not state.prepared.products.pays(weight) and not torch.is_grad_enabled():
@@ -154,10 +164,12 @@ class Skipping(nn.Module):
         return defer(x, prepared.weights.rows.shape[0], _Projection(x, prepared, bias, weight._lazy_clone()))
 
     def _combine(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-        may_rest = x.is_cpu and self._is_transposed()
-        prepared = None if may_rest and self._rests(x) else self._prepared(weight, x)
-        y = prepared.products.combine(x.contiguous(), prepared.weights, bias) if prepared else None
-        if y is not None or not may_rest:
+        hidden = x.contiguous()
+        if x.is_cpu:
+            self._count_call(hidden)
+        prepared = self._prepared(weight, x)
+        y = prepared.products.combine(hidden, prepared.weights, bias) if prepared else None
+        if y is not None or not (x.is_cpu and self._is_transposed()):
             return y
         with _lock:  # Another thread may change the layout during the product.
             weight = weight.detach()
@@ -165,18 +177,19 @@ class Skipping(nn.Module):
             return cpu.combine_in_fp32(x, weight.T, bias)
         return F.linear(x, weight, bias)
 
-    def _rests(self, x: Tensor) -> bool:
-        """Whether the weight has gone back to its usual layout, with which dense products are quickest."""
-        state = self._skipping
-        lead = state.dense_lead + (-1 if cpu.is_worth_skipping(x) else 1)
-        state.dense_lead = min(max(lead, 0), SWITCH_CALLS)
+    def _count_call(self, hidden: Tensor) -> None:
+        usage = self._skipping.plan.usage
+        lead = usage.dense_lead + (-1 if is_worth_skipping(hidden) else 1)
+        usage.dense_lead = min(max(lead, 0), SWITCH_CALLS)
         if lead <= 0:
-            state.is_resting = False
-        elif lead >= SWITCH_CALLS and not state.is_resting:
+            usage.is_resting = False
+        elif lead >= SWITCH_CALLS and not usage.is_resting:
             with _lock:
-                state.is_resting = True
+                usage.is_resting = True
                 self._release()
-        return state.is_resting
+
+    def _is_resting(self, weight: Tensor) -> bool:
+        return self._skipping.plan.usage.is_resting and weight.is_cpu
 
     def _may_defer(self, prepared: Prepared) -> bool:
         plan = self._skipping.plan
@@ -202,7 +215,7 @@ class Skipping(nn.Module):
         stamp, prepared = state.stamp, state.prepared
         kind = prepared.products if prepared else backend(weight)
         most = kind.most_combined if state.plan.role == "down" else kind.most_projected
-        if state.is_training or x.numel() > most * x.shape[-1]:
+        if state.is_training or self._is_resting(weight) or x.numel() > most * x.shape[-1]:
             return None
         if stamp is not None and stamp.matches(weight) and state.steady_calls > STEADY_CALLS:
             return prepared if prepared and prepared.products.pays(weight) else None
@@ -216,7 +229,7 @@ class Skipping(nn.Module):
 
     def _refresh(self, weight: Tensor) -> None:
         state = self._skipping
-        if state.is_resting:  # Since this thread last looked.
+        if self._is_resting(weight):  # Since this thread last looked.
             return None
         if state.is_new:
             return self.prepare()
@@ -351,7 +364,7 @@ def make_skipping(layer: nn.Module, plan: Plan) -> Skipping:
 
 
 def blank_layer(dense: type) -> nn.Module:
-    """An empty layer to unpickle into. Saved models name this, `State` and `Plan`, so they cannot move."""
+    """An empty layer to unpickle into. Saved models name this and the classes above, which cannot move."""
     layer = object.__new__(_subclass(dense))
     _layers().add(layer)
     return layer

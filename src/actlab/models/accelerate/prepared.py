@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from actlab.common.wording import first_line
+from actlab.activations.eligible import has_kernels
 from actlab.kernels.program import DTYPES
 from actlab.models.accelerate import cpu, gpu
 from actlab.models.accelerate.weights import UnitWeights, unit_weights
@@ -79,6 +80,12 @@ def products_for(weight: Tensor) -> Products:
     if isinstance(products, str):
         raise Unsuited(products)
     return products
+
+
+def is_worth_skipping(hidden: Tensor) -> bool:
+    """For a contiguous tensor on a CPU. Without kernels it is True, so that preparing gives the reason."""
+    products = hidden.dtype in DTYPES and has_kernels(hidden) and _products(cpu.Products, hidden.dtype)
+    return not isinstance(products, cpu.Products) or products.is_worth_skipping(hidden)
 
 
 def prepare(rows: Tensor, bias: Tensor | None, role: str, screened: bool) -> Prepared:
