@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from actlab.common.precision import has_bf16 as has_bf16
 from actlab.errors import UsageError, unknown
 
 
@@ -47,14 +48,6 @@ def _processor() -> str:
     info = Path("/proc/cpuinfo")
     found = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
     return found[1] if found else platform.processor() or platform.machine()
-
-
-def has_bf16(device: str) -> bool:
-    """Whether the hardware multiplies bf16 itself. Emulated, it is over ten times slower than fp32."""
-    kind = torch.device(device).type
-    if kind == "cuda":
-        return torch.cuda.get_device_capability(device) >= (8, 0)
-    return kind == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
 def has_triton(device: str) -> bool:

@@ -12,6 +12,7 @@ from torch import nn
 from actlab.activations import Activation, resolve
 from actlab.activations.registry import ActivationLike
 from actlab.common.durations import parse_budget
+from actlab.common.memory import reusing_memory
 from actlab.common.wording import last_line
 from actlab.errors import UsageError
 from actlab.models.convert import measure
@@ -69,7 +70,9 @@ def convert(
                 "zeros": zeros,
                 "held-out data": digest(list(data.held_out.values())),
             }
-            _train(trainer, Checkpoint(Path(checkpoint).expanduser(), identity) if checkpoint else None, seed)
+            saved = Checkpoint(Path(checkpoint).expanduser(), identity) if checkpoint else None
+            with trainer.passes.in_bf16(), reusing_memory():
+                _train(trainer, saved, seed)
 
         for student in students:
             student.write_back()

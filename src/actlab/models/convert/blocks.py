@@ -8,11 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from actlab.common.precision import has_bf16
 from actlab.errors import UsageError
 from actlab.models.inspect.graph import PER_UNIT, Node
 from actlab.models.inspect.layers import is_dense, weight_axis
 from actlab.models.inspect.record import record
 from actlab.models.inspect.sites import ActivationSite, survey
+
+_LEAST_BF16_WEIGHTS = 1 << 16
 
 
 @dataclass(eq=False)
@@ -31,6 +34,12 @@ def matrix(layer: Any) -> Tensor:
     """A dense layer's weight in fp32, shaped (inputs, outputs)."""
     weight = layer.weight.detach().float()
     return weight if weight_axis(layer) else weight.T
+
+
+def training_dtype(layer: Any) -> torch.dtype:
+    """That of the layer's products during training: bf16 wherever it is quicker than fp32."""
+    quicker = layer.weight.numel() >= _LEAST_BF16_WEIGHTS and has_bf16(str(layer.weight.device))
+    return torch.bfloat16 if quicker else torch.float32
 
 
 def assign(layer: Any, weight: Tensor, bias: Tensor) -> None:

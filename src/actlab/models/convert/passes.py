@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from actlab.models.convert.blocks import Block
+from actlab.models.convert.blocks import Block, matrix, training_dtype
 from actlab.models.convert.outputs import Output, call, fisher_probe, outputs, real_rows
 from actlab.models.convert.student import Student
+from actlab.models.inspect.layers import is_dense
 from actlab.models.inspect.sites import install
 from actlab.models.inspect.state import snapshot
 
@@ -45,8 +46,25 @@ class Passes:
                 head.register_forward_hook(lambda module, args, output: seen.append(output))
                 logits = getattr(call(model, example), "logits", None)
             self.head = head if len(seen) == 1 and seen[0] is logits else None
+        self.head_weight: Any = self.head.weight if self.head else None
         self.class_mass = torch.full([self.head.out_features if self.head else 0], 0.02)
         """Each class's summed probability in the passes that `probe` made, and a little more."""
+
+    @contextmanager
+    def in_bf16(self) -> Iterator[None]:
+        """Let large fp32 layers multiply in bf16. Autocast would convert their weights at every call."""
+        head = getattr(self.model, "get_output_embeddings", lambda: None)()
+        with temporarily(self.model):
+            for layer in filter(_is_stock_layer, self.model.modules()):
+                if training_dtype(layer) != torch.bfloat16 or (layer is head and not self.head):
+                    continue
+                weight = matrix(layer).T
+                if layer is head:  # Logits can share an offset of 100, where bf16 has steps of a half.
+                    weight = weight - weight.mean(0)
+                    self.head_weight = weight = weight.bfloat16()
+                bias = None if layer.bias is None else layer.bias.bfloat16()
+                layer.forward = partial(_linear, weight=weight.bfloat16(), bias=bias)
+            yield
 
     def observe(self, batch: Any) -> list[tuple[Tensor, Tensor]]:
         """The inputs and outputs of each original block, shaped (tokens, width)."""
@@ -115,7 +133,18 @@ class Passes:
     def _keep_classes(self, classes: Tensor, chance: Tensor) -> None:
         if head := self.head:
             bias = -chance.log().to(head.weight) + (0 if head.bias is None else head.bias[classes])
-            head.forward = partial(nn.functional.linear, weight=head.weight[classes], bias=bias)
+            weight = self.head_weight[classes]
+            head.forward = partial(_linear, weight=weight, bias=bias.to(weight))
+
+
+def _is_stock_layer(layer: Any) -> bool:
+    """Whether it is a dense layer with fp32 weights that does nothing but multiply and add."""
+    stock = is_dense(layer) and type(layer).__name__ in ("Linear", "Conv1D") and "forward" not in vars(layer)
+    return stock and type(layer.weight) is nn.Parameter and layer.weight.dtype == torch.float32
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return nn.functional.linear(input.to(weight.dtype), weight, bias).to(input.dtype)
 
 
 class _Function(nn.Module):
@@ -137,5 +166,5 @@ def _stand_in(student: Student, keep: Callable[[Block, Tensor], None]) -> None:
 
     for index, layer in enumerate(block.inputs):
         layer.forward = lambda x, index=index: student.up(index, student.encode_input(x))
-    block.down.forward = lambda hidden: student.decode_output(student.project(hidden.float())).to(dtype)
+    block.down.forward = lambda hidden: student.decode_output(student.project(hidden)).to(dtype)
     install({block.site: _Function(activate)})

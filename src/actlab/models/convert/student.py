@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from actlab.models.convert.blocks import Block, assign, matrix
+from actlab.models.convert.blocks import Block, assign, matrix, training_dtype
 from actlab.models.inspect.layers import width_of
 
 _INPUT_DAMPING, _FISHER_DAMPING = 2, 0.3
 _FIRST_ZEROS = 0.8
-_PENALTY_WIDTH = 0.5
+_PENALTY_WIDTH = 0.625
 _TUNED_WIDTH = 768
 
 
@@ -37,7 +37,7 @@ class Student(nn.Module):
 
     def __init__(self, block: Block, activation: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        self.block, self.activate = block, activation
+        self.block, self.activate, self.dtype = block, activation, training_dtype(block.down)
         (inputs, units), outputs = matrix(block.inputs[0]).shape, width_of(block.down)
         self.ups = nn.ParameterList(torch.zeros(inputs, units) for _ in block.inputs)
         self.up_biases = nn.ParameterList(torch.zeros(units) for _ in block.inputs)
@@ -60,19 +60,23 @@ class Student(nn.Module):
         self.to(block.down.weight.device)
 
     def encode_input(self, x: Tensor) -> Tensor:
-        return (x.float() - self.input_mean) @ self.whiten
+        return self._product(x - self.input_mean, self.whiten)
 
     def encode_output(self, y: Tensor) -> Tensor:
-        return (y.float() - self.output_mean) @ self.to_basis
+        return self._product(y - self.output_mean, self.to_basis)
 
     def decode_output(self, y: Tensor) -> Tensor:
-        return y @ self.from_basis + self.output_mean
+        return self._product(y, self.from_basis) + self.output_mean
 
     def up(self, index: int, x: Tensor) -> Tensor:
-        return nn.functional.linear(x, self.ups[index].T, self.up_biases[index])
+        return self._product(x, self.ups[index], self.up_biases[index])
 
     def project(self, hidden: Tensor) -> Tensor:
-        return nn.functional.linear(hidden, self.down.T, self.down_bias - self.hidden_mean @ self.down)
+        return self._product(hidden - self.hidden_mean.to(self.dtype), self.down, self.down_bias)
+
+    def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        bias = None if bias is None else bias.to(self.dtype)
+        return nn.functional.linear(x.to(self.dtype), weight.to(self.dtype).T, bias)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """From encoded inputs (tokens, inputs): the encoded outputs, and the activation's inputs."""
@@ -82,6 +86,7 @@ class Student(nn.Module):
 
     def error(self, output: Tensor, target: Tensor) -> Tensor:
         """An estimate of the loss that the difference causes. Huge targets count by their relative error."""
+        output, target = output.float(), target.float()
         weights = _token_weights(target.square() @ self.importance, self.usual_size)
         return ((output - target).square() @ self.importance * weights).mean()
 
@@ -124,13 +129,13 @@ class Student(nn.Module):
         spreads = spread((y - self.output_mean) @ basis)
         self.to_basis, self.from_basis = basis / spreads, (basis * spreads).T.contiguous()
         self.importance = (fisher + _FISHER_DAMPING * fisher.mean()) * spreads.square() / 2
-        encoded, target = self.encode_input(x), self.encode_output(y)
+        encoded, target = self.encode_input(x).float(), self.encode_output(y).float()
         self.usual_size = (target.square() @ self.importance).median()
 
         old = []
         for index, layer in enumerate(block.inputs):
             bias = 0 if layer.bias is None else layer.bias.float()
-            old.append(x @ matrix(layer) + bias)
+            old.append(self._product(x, matrix(layer)).float() + bias)
             scale = spread(old[-1] - mean(old[-1]) * (index == 0))
             self.ups[index].copy_((axes * scales).T @ matrix(layer) / scale)
             self.up_biases[index].copy_((self.input_mean @ matrix(layer) + bias) / scale)
@@ -138,7 +143,7 @@ class Student(nn.Module):
         wanted = block.site.activation(old[0].to(dtype)).float() * (old[1] if len(old) > 1 else 1)
 
         # Move each unit's threshold to a quantile. With no bias, the inputs' mean direction serves as one.
-        z = self.up(0, encoded)
+        z = self.up(0, encoded).float()
         shift = z[:: max(1, len(z) // 1024)].quantile(min(zeros, _FIRST_ZEROS), dim=0)
         if block.inputs[0].bias is None:
             self.ups[0].sub_(mean(encoded)[:, None] * shift)
@@ -146,7 +151,7 @@ class Student(nn.Module):
             self.up_biases[0].sub_(shift)
 
         # Scale each new unit to its old one, by least squares.
-        hidden = self.activate(self.up(0, encoded)) * (self.up(1, encoded) if len(old) > 1 else 1)
+        hidden = self.activate(self.up(0, encoded).float()) * (self.up(1, encoded) if len(old) > 1 else 1)
         if block.down.bias is not None:
             self.hidden_mean = mean(hidden)
         hidden -= self.hidden_mean
@@ -159,17 +164,18 @@ class Student(nn.Module):
         for layer, up, bias in zip(self.block.inputs, self.ups, self.up_biases, strict=True):
             weight = self.whiten @ up
             assign(layer, weight, bias - self.input_mean @ weight)
-        bias = self.decode_output(self.down_bias - self.hidden_mean @ self.down)
+        bias = (self.down_bias - self.hidden_mean @ self.down) @ self.from_basis + self.output_mean
         assign(self.block.down, self.down @ self.from_basis, bias)
 
 
 def activity(z: Tensor) -> tuple[Tensor, Tensor]:
-    """A smooth count of the share of `z` above zero, and the true share.
+    """A continuous count of the share of `z` above zero, and the true share.
 
     Unlike an L1 penalty, it levels off, so it does not shrink the large values that carry the signal.
     """
-    positive = z.relu()
-    return (positive / _PENALTY_WIDTH).tanh().mean(), positive.detach().sign().mean()
+    capped = nn.functional.hardtanh(z, 0, _PENALTY_WIDTH)
+    count = capped.detach().sign().sum(-1, dtype=torch.float32).mean()
+    return capped.mean().float() / _PENALTY_WIDTH, count / z.shape[-1]
 
 
 def _token_weights(size: Tensor, usual: Tensor) -> Tensor:

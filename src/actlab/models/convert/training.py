@@ -20,7 +20,7 @@ from actlab.models.convert.writing import excerpt, is_language_model, write
 _WRITING_ENDS, _MEASURING_ENDS, _FITTING_ENDS, _DISTILLING_ENDS = 0.1, 0.22, 0.6, 0.94
 _MEASURED_TOKENS_PER_INPUT = 8
 _FIT_RATE, _DISTIL_RATE = 0.01, 0.002
-_FIT_TOKENS, _REPLAYS = 256, 4
+_FIT_TOKENS, _REPLAYS = 512, 4
 """The tokens in a step of fitting, and how often each is used on average."""
 _REPLAY_BYTES, _REPLAY_TOKENS = 2 << 30, 1 << 18
 _WARM_UP_STEPS = 10
@@ -235,4 +235,4 @@ class _Replay:
         """Recent rows are likelier, since old ones have had more turns."""
         held = min(self.count, self.capacity)
         rows = (self.count - 1 - (torch.rand(size).square() * held).long()) % self.capacity
-        return [store[rows].float() for store in self.stores]
+        return [store[rows] for store in self.stores]
