@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from actlab.activations import compile_seconds, wait_for_kernels
+from actlab.common.memory import reusing_memory
 from actlab.models.watch import watch
 from actlab.tasks import graphed
 from actlab.tasks.base import Outcome, Trial
 from actlab.tasks.devices import cudnn_search, has_triton, synchronize
 from actlab.tasks.engine import Engine, Step
-from actlab.common.memory import reusing_memory
 
 DEAD_STEPS = 5
 """A run has collapsed once every example gets the same logits for this many steps in a row."""

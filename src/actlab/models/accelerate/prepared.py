@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from actlab.common.wording import first_line
 from actlab.activations.eligible import has_kernels
+from actlab.common.wording import first_line
 from actlab.kernels.program import DTYPES
 from actlab.models.accelerate import cpu, gpu
 from actlab.models.accelerate.weights import UnitWeights, unit_weights
