@@ -147,6 +147,7 @@ RESUMING = """
     print("loss 1")
 """
 IDLE_SITE = NO_OPTIMISER.replace("F.relu(self[0](x))", "self[0](x).sin()").replace("4))", "4), nn.ReLU())")
+IDLE_BRANCH = IDLE_SITE.replace("self[0](x).sin()", "self[2](self[0](x)) if x.isnan().any() else self[0](x)")
 
 
 @pytest.mark.parametrize(
@@ -154,7 +155,8 @@ IDLE_SITE = NO_OPTIMISER.replace("F.relu(self[0](x))", "self[0](x).sin()").repla
     [
         pytest.param(RESUMING, "relu2", "resumes an earlier training", id="resumed"),
         pytest.param(RESUMING, "original", "trained for no step", id="finished"),
-        pytest.param(IDLE_SITE, "relu2", "calls none of the sites", id="idle site"),
+        pytest.param(IDLE_SITE, "relu2", "A swap would have no effect", id="idle site"),
+        pytest.param(IDLE_BRANCH, "relu2", "calls none of the sites", id="idle branch"),
     ],
 )
 def test_a_script_that_does_not_train_the_arm_from_the_start_is_refused(compare, script, arm, message):

@@ -167,7 +167,7 @@ def test_a_run_that_starts_a_program_is_never_reused(capsys):
 def test_an_upgraded_package_makes_runs_stale(monkeypatch):
     script("return 1")
     first = runs()
-    monkeypatch.setitem(digests.installed_packages(), "numpy", "another release")
+    monkeypatch.setitem(digests.installed_packages(""), "numpy", "another release")
     assert not {*first[1]} & {*runs()[1]}
 
 

@@ -36,8 +36,8 @@ def scores(result):
 def test_more_seeds_and_arms_add_only_those(train, capsys):
     actlab.compare(ARMS, train=train, seeds=2, out="out")
     before, train.calls = files(), []
-    actlab.compare([*ARMS, "silu"], train=train, seeds=3, out="out")
-    assert sorted(train.calls) == [("gelu", 2), ("relu2", 2), ("silu", 0), ("silu", 1), ("silu", 2)]
+    actlab.compare([*ARMS, "elu"], train=train, seeds=3, out="out")
+    assert sorted(train.calls) == [("elu", 0), ("elu", 1), ("elu", 2), ("gelu", 2), ("relu2", 2)]
     assert "Reused 4 stored runs; 5 to do" in capsys.readouterr().err
     assert before.items() < files().items()
     assert len(files()) == 9

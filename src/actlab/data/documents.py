@@ -82,7 +82,7 @@ def _only_text_field(rows: list[Row], file: Path) -> str:
 
 
 def _texts(rows: Iterator[Row], field: str, file: Path) -> Iterator[str]:
-    for place, cells in rows:
+    for place, cells, _ in rows:
         if field not in cells or not isinstance(text := cells[field], str | None):
             raise UsageError(f"{str(file)!r}, {place}, has no string in {field!r}. Correct or remove it.")
         yield (text or "").removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

@@ -23,8 +23,11 @@ _PURPOSES = {
     "split": ("Tuning", 'score on held-out training data when trial.split is "validation"'),
     "budget": ("Equal time", "train for trial.budget times its usual length"),
 }
-_working_folders: dict[int, Path] = {}
-"""By a function's id, where its file's top level moved to. Only its runs go there, and not their records."""
+_working_folders: dict[int, tuple[object, Path]] = {}
+"""By a function's id, where its file's top level moved to. Only its runs go there, and not their records.
+
+The function is held too, so that no other can get its id.
+"""
 
 
 class FunctionTask(Task):
@@ -40,8 +43,8 @@ class FunctionTask(Task):
             with chdir(start := Path.cwd()):
                 train = load_object(train, "a training function")
                 if Path.cwd() != start:
-                    _working_folders[id(train)] = Path.cwd()
-        self.cwd = _working_folders.get(id(train), Path())
+                    _working_folders[id(train)] = train, Path.cwd()
+        _, self.cwd = _working_folders.get(id(train), (train, Path()))
         if not callable(train):
             raise UsageError(f"The training function must be a function, not a {type(train).__name__}.")
         self.function, self.device_type, self.metric = train, device.partition(":")[0], metric or "score"

@@ -70,10 +70,10 @@ def _listing(folder: str) -> str:
 
 
 @cache
-def installed_packages(folders: str = "") -> dict[str, str]:
+def installed_packages(folders: str) -> dict[str, str]:
     """Importable name -> a hash of the checksums that the installer recorded for the files under it.
 
-    `folders` are those of another environment, written as in PYTHONPATH.
+    `folders` are those of another environment, written as in PYTHONPATH, or empty for this one.
     """
     from importlib.metadata import distributions
 

@@ -139,7 +139,7 @@ class Tracker:
 
     def snapshot(self) -> dict[str, str]:
         """The record's `inputs` field."""
-        packages = ",".join(sorted(installed_packages().keys() & sys.modules.keys()))
+        packages = ",".join(sorted(installed_packages("").keys() & sys.modules.keys()))
         inputs = {f"packages:{packages}": digest("packages", packages)}
         for (kind, target), state in self.inputs.items():
             name = f"{kind}:{self._relative(target) if kind in _PATH_KINDS else target}"

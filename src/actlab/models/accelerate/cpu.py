@@ -59,7 +59,8 @@ class Products:
             self.most_projected = 1
         # How many times over `combine` may read the weight's size before a dense product is quicker: with the
         # usual layout, and with the transposed one.
-        self._usual_passes, self._passes = (0.9, 8) if is_quick else (8, 8) if is_half else (2, 4)
+        self._usual_passes = 0.9 if is_quick else 8 if is_half else 2
+        self._passes = 8 if is_half else 4
 
     def is_worth_skipping(self, hidden: Tensor) -> bool:
         """Whether a block with these hidden units beats one that was never accelerated."""

@@ -33,7 +33,7 @@ class Data:
         self.kept: Any = batches if isinstance(batches, Sequence) else []
         self.unread = iter(() if isinstance(batches, Sequence) else batches)
         if self.kept is not batches:
-            self.kept += islice(self.unread, _HOLD_EVERY * _MOST_HELD if held_out is None else 1)
+            self.kept = list(islice(self.unread, _HOLD_EVERY * _MOST_HELD if held_out is None else 1))
         if not len(self.kept):
             raise UsageError("batches is empty.")
         self.held: set[int] = set()

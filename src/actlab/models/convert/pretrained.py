@@ -132,7 +132,7 @@ def _load(source: str, device: str) -> tuple[Any, Any, torch.dtype]:
         if not folder.exists():
             folder = Path(snapshot_download(source, allow_patterns=_FILES, ignore_patterns=["*/*"]))
         _check_files(folder, source)
-        model = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             folder,
             trust_remote_code=False,
             use_safetensors=True,
@@ -145,7 +145,7 @@ def _load(source: str, device: str) -> tuple[Any, Any, torch.dtype]:
     except Exception as error:  # Each library has errors of its own for a missing or damaged file.
         cause = str(error).strip().partition("\n")[0] or last_line(repr(error))
         raise UsageError(f"Cannot load {source!r} as a causal language model: {cause:.300}") from error
-    model, loading = model
+    model, loading = loaded
     if loading["missing_keys"]:
         raise UsageError(f"{source!r} is no causal language model: it lacks {min(loading['missing_keys'])}.")
     if not tokenizer("a", add_special_tokens=False)["input_ids"]:

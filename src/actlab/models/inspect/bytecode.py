@@ -85,7 +85,7 @@ def _read(kind: type[nn.Module], start: FunctionType | None) -> Mentions:
             elif base == "super":
                 overrides = _methods(kind, function.__name__)
                 todo += overrides[overrides.index(function) + 1 :][:1] if function in overrides else []
-            elif isinstance(called := called or helper, FunctionType):
+            elif isinstance(called := helper if called is None else called, FunctionType):
                 called = inspect.unwrap(called)
                 if _package(called) == _package(function) != "torch" or is_user_module(_package(called)):
                     todo += [called] * isinstance(called, FunctionType)

@@ -5,6 +5,7 @@ import warnings
 from abc import abstractmethod
 from collections.abc import Hashable
 from contextlib import suppress
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
@@ -155,7 +156,8 @@ class ModelTask(BuiltinTask):
         """The time of a second step, since the first also allocates."""
         step = Step(example_batch(self.sizes(recipe), recipe.batch), torch.tensor(0.0))
         with tuned_for("cpu"), seeded(0, "dropout"):
-            engine = self.make_engine(ORIGINAL, recipe, "cpu")
+            unswapped = replace(recipe, alternate=False, include="", exclude="")
+            engine = self.make_engine(ORIGINAL, unswapped, "cpu")
             engine.step(step)
             started = time.perf_counter()
             engine.step(step)

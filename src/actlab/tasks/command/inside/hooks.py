@@ -41,16 +41,20 @@ class ModelHooks:
         never_compile(ModelHooks._on_use, ModelHooks._on_return, ModelHooks._guarded)
         monitoring.register_callback(tool, events.PY_START, self._on_use)
         monitoring.register_callback(tool, events.PY_RETURN, self._on_return)
-        for function in (Optimizer.__init__, Optimizer.add_param_group, Optimizer.load_state_dict):
-            monitoring.set_local_events(tool, _code(function), events.PY_RETURN)
-        for function in (torch.autograd.backward, torch.autograd.grad, Optimizer._optimizer_step_code):
+        set_up = Optimizer.__init__, Optimizer.add_param_group, Optimizer.load_state_dict
+        for function in (
+            *set_up,
+            torch.autograd.backward,
+            torch.autograd.grad,
+            Optimizer._optimizer_step_code,
+        ):
             monitoring.set_local_events(tool, _code(function), events.PY_RETURN)
         for name in (*_CREATION, *_USES) if self.where is not None else ():
             monitoring.set_local_events(tool, _code(getattr(nn.Module, name)), events.PY_START)
 
     def _on_use(self, code: CodeType, offset: int) -> None:
         frame, method = sys._getframe(1), code.co_name
-        module = frame.f_locals["self"]
+        module: nn.Module = frame.f_locals["self"]
         if method in _CREATION:
             self._modules[id(module)], self._settled[id(module)] = module, set()
             return
@@ -129,9 +133,10 @@ class ModelHooks:
 
     def _optimise(self, parameters: list[torch.Tensor]) -> None:
         if not self._has_optimiser:
-            self._has_optimiser, observed = True, {"torch_seed": torch.initial_seed()}
+            self._has_optimiser = True
+            observed: dict[str, float] = {"torch_seed": torch.initial_seed()}
             with suppress(Exception):  # Lazy, sharded and meta parameters have no values to sum.
-                observed["first_input"] = sum(float(p.detach().abs().sum()) for p in parameters[:8])  # type: ignore[assignment]
+                observed["first_input"] = sum(float(p.detach().abs().sum()) for p in parameters[:8])
             self.events.add("optimiser", observed)
         if self.where is not None:
             self._load_swapper().on_optimiser(self._roots(), parameters)
