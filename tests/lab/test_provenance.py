@@ -277,3 +277,16 @@ def typed(code):
 def test_the_fingerprint_follows_values_and_ignores_the_rest(code):
     one, two = (code.replace("@@@", "§").replace("@", n).replace("§", "@") for n in "12")
     assert typed(one) == typed(f"# A comment\nunused = time.time()\n{one}") != typed(two)
+
+
+def test_a_cache_of_fonts_is_no_input():
+    from matplotlib import font_manager
+
+    font_manager.json_dump(font_manager.fontManager, "fonts.json")
+    script(
+        "return len(partial(load, f'font{chr(115)}.json')().ttflist)",
+        "from matplotlib.font_manager import json_load as load\nfrom functools import partial",
+    )
+    first = runs()
+    Path("fonts.json").write_text(Path("fonts.json").read_text() + " ")
+    assert runs() == first

@@ -435,3 +435,12 @@ def test_transformers_generate_and_save_as_before(name, used, tmp_path):
     torch.testing.assert_close(loaded.state_dict(), dense.state_dict(), rtol=0, atol=0)
     assert len(actlab.accelerate(loaded).blocks) >= 2
     torch.testing.assert_close(logits(loaded), logits(dense))
+
+
+@torch.no_grad()
+def test_an_encoder_layer_is_taken_once_a_swap_has_turned_its_fused_path_off(used):
+    model = nn.TransformerEncoderLayer(WIDTH, 4, HIDDEN, batch_first=True).eval()
+    assert not actlab.accelerate(model).blocks
+    actlab.swap(model, "relu2")
+    model.linear1.bias.fill_(-0.7)
+    agree(*pair(model), used)

@@ -145,3 +145,11 @@ def test_actlabs_own_csv_gives_its_result_again(runs, tmp_path):
 def test_an_ambiguous_file_is_refused_with_its_cause(saved, text, options, message):
     with pytest.raises(UsageError, match=message):
         judge(saved(text), **options)
+
+
+def test_an_accent_in_either_unicode_form_is_one_arm(saved):
+    text = PLAIN.replace("relu2", "carre\u0301", 1).replace("relu2", "carr\u00e9")
+    assert [(arm.name, len(arm.values)) for arm in judge(saved(text), metric="val_loss").arms] == [
+        ("gelu", 4),
+        ("carré", 4),
+    ]

@@ -91,7 +91,11 @@ class UntilDecided:
         elif self.seconds_left:
             why = f"without --seeds, none are added past {MAX_SEEDS}. To go on, pass a larger --seeds"
         else:
-            fix = "Run the same command to go on" if resumes else "Raise --budget for more"
+            fix = (
+                "Run the same command to go on"
+                if resumes
+                else "Raise --budget for more. A command with --out resumes"
+            )
             why = f"the budget of {duration(self.budget)} is spent. {fix}"
         return f"Stopped after {seeds}: {why}."
 

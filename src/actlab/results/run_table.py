@@ -187,6 +187,7 @@ def _arm_names(sheet: Sheet, columns: list[str]) -> dict[str, str]:
                 place, f"{columns[0]!r} is empty. Name the arm, or remove the row if it is no run."
             )
         name = re.sub(r"^'(?=[-=+@])", "", name)  # the apostrophe that keeps a spreadsheet from running it
+        name = unicodedata.normalize("NFC", name)
         spelling = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
         if spellings.setdefault(spelling, name) != name:
             raise sheet.error(

@@ -27,7 +27,7 @@ OUTPUT = "output"
 """The state of something that the code made itself before it read it."""
 _IGNORED_PATHS = (*LIBRARY_FOLDERS, "/proc/", "/sys/", "/dev/fd/", "/dev/std", os.devnull)
 _IGNORED_READERS = (
-    *("actlab.kernels", "torch._inductor", "torch._dynamo", "triton", "linecache"),
+    *("actlab.kernels", "torch._inductor", "torch._dynamo", "triton", "linecache", "matplotlib.font_manager"),
     # These copy the working folder, of which the script may read little, and read what it wrote.
     *(f"actlab.tasks.command.{name}" for name in ("workspace", "process", "task", "scores")),
 )

@@ -83,7 +83,12 @@ def _why_not_site(site: ActivationSite) -> str:
         has_zeros = values is not None and all(y == 0 for x, y in values.items() if x < 0)
     if not has_zeros:
         return f"{label(site.activation)} is not zero for all negative inputs. See actlab.convert"
-    if isinstance(site.owner, nn.TransformerEncoderLayer) and site.owner.self_attn.batch_first:
+    owner = site.owner
+    if (
+        isinstance(owner, nn.TransformerEncoderLayer)
+        and owner.self_attn.batch_first
+        and owner.activation_relu_or_gelu
+    ):
         return "PyTorch runs this layer as one fused operation"
     return ""
 

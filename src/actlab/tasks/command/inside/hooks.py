@@ -42,12 +42,8 @@ class ModelHooks:
         monitoring.register_callback(tool, events.PY_START, self._on_use)
         monitoring.register_callback(tool, events.PY_RETURN, self._on_return)
         set_up = Optimizer.__init__, Optimizer.add_param_group, Optimizer.load_state_dict
-        for function in (
-            *set_up,
-            torch.autograd.backward,
-            torch.autograd.grad,
-            Optimizer._optimizer_step_code,
-        ):
+        learning = torch.autograd.backward, torch.autograd.grad, Optimizer._optimizer_step_code
+        for function in (*set_up, *learning, torch.compile):
             monitoring.set_local_events(tool, _code(function), events.PY_RETURN)
         for name in (*_CREATION, *_USES) if self.where is not None else ():
             monitoring.set_local_events(tool, _code(getattr(nn.Module, name)), events.PY_START)
@@ -71,6 +67,9 @@ class ModelHooks:
         frame = sys._getframe(1)
         if code.co_name in ("backward", "grad", "_optimizer_step_code"):
             self.events.add("learning")
+            return sys.monitoring.DISABLE
+        if code.co_name == "compile":  # Compiled code may call the activation unseen.
+            self.events.add("activation used")
             return sys.monitoring.DISABLE
         if code.co_name == "load_state_dict":
             self._guarded(self._refuse_resuming, frame.f_locals["self"])

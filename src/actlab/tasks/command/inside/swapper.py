@@ -183,8 +183,6 @@ class Swapper:
                 raise
             self.events.add("not swapped", f"{kind}: {error}")
             return ""
-        if any(site.calls for site in result.swapped):  # `hooks.py` cannot see a call in compiled code.
-            self.events.add("activation used")
         lines = [f"{kind}: changed to {result.activation}:", *rows(result.swapped)]
         lines += ["Not changed:", *rows(result.skipped)] if result.skipped else []
         # The other warnings are about the optimiser and about loading, which are seen to here.
