@@ -86,10 +86,9 @@ PRESETS = {
     ),
     "reference": Recipe("the published recipe, 94% on CIFAR-10: the default on an NVIDIA GPU"),
     "fast": Recipe(
-        "our quickest recipe to about 94% on CIFAR-10: a deeper network, small images early, hard ones late",
-        width2=192, width3=384, kernel2=2, kernel3=2, deep=True, norm_momentum=0.15, head_scale=1.4,
-        batch=640, epochs=7.9, whiten_epochs=0.2, lr=0.14, bias_lr=0.026, weight_decay=1.4e-6, smoothing=0.15,
-        jitter=0.15, shrink=0.25, shrink_until=0.55, focus=0.6, freeze1=0.2, freeze2=0.05, views_share=0.25,
+        "our quickest recipe to 94% on CIFAR-10: smaller batches, smaller images early and harder ones late",
+        norm_momentum=0.15, head_scale=1.4, batch=600, epochs=8.7, whiten_epochs=0.2, lr=0.135, bias_lr=0.025,
+        jitter=0.2, shrink=0.25, shrink_until=0.5, focus=0.7,
     ),
 }  # fmt: skip
 
