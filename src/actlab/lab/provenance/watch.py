@@ -33,6 +33,7 @@ _IGNORED_READERS = (
 )
 _SET_FOR_EACH_WORKER = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "OMP_NUM_THREADS", "MKL_NUM_THREADS")
 _READ_FOR_THE_CALLER = ("os", "collections.abc", "posixpath", "ntpath", "string")
+_IMPORTERS = ("importlib", "importlib._bootstrap")  # From Python 3.15 on, they raise the event "import".
 _PROGRAMS = ("subprocess.Popen", "os.system", "os.posix_spawn")
 _EVENTS = {"open", "exec", "import", "os.rename", "os.listdir", "os.scandir", "sqlite3.connect", *_PROGRAMS}
 _EXISTENCE_CHECKS = (os.path.exists, os.path.isfile, os.path.isdir, Path.exists, Path.is_file, Path.is_dir)
@@ -83,7 +84,7 @@ class Watch:
             file = getattr(first, "co_filename", "") if event == "exec" else arguments[1]
             if file and not file.startswith(("<", *LIBRARY_FOLDERS)) and _caller():
                 self.note_path("file", file, signature(file))
-            elif not file and event == "import" and is_user_module(_nearest_module()):
+            elif not file and event == "import" and is_user_module(_nearest_module(*_IMPORTERS)):
                 # An optional import that fails now may find a file, or a package, next time.
                 self.note_path("path", Path(sys.path[0], *first.split(".")).with_suffix(".py"))
                 self.note("packages", first, "")
