@@ -159,7 +159,7 @@ def test_the_layout_follows_most_calls_and_not_one_prompt(tokens, bias, dtype, u
     for model in (dense, fast):
         model.up.bias.fill_(-0.7)
     for _ in range(layer.SWITCH_CALLS):
-        fast(x[:1])
+        agree(dense, fast, dtype=dtype)
     agree(dense, fast, used, dtype=dtype)
 
 
