@@ -90,11 +90,17 @@ class Library:
         if name not in self._functions:
             signature = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_long] * len(arguments))
             self._functions[name] = signature((name, self.loaded))
-        values = [
-            each if isinstance(each, int) else 0 if each is None else each.data_ptr() for each in arguments
-        ]
-        if self._functions[name](*values):
+        if self._functions[name](*as_longs(arguments)):
             raise RuntimeError("PyTorch's thread pool could not run a kernel.")
+
+    def address(self, name: str) -> int:
+        """A pointer to a function, for another library to call."""
+        return ctypes.cast(getattr(self.loaded, name), ctypes.c_void_p).value or 0
+
+
+def as_longs(arguments: Iterable[Tensor | int | None]) -> list[int]:
+    """A tensor becomes its address, so the caller must keep it alive."""
+    return [each if isinstance(each, int) else 0 if each is None else each.data_ptr() for each in arguments]
 
 
 def load_all(libraries: Iterable[Library]) -> None:

@@ -1,6 +1,6 @@
 // Batched fp32 matrix products, blocked after Goto and van de Geijn, "Anatomy of high-performance matrix
 // multiplication" (2008). Each element's terms are added in order, so no result depends on the blocks.
-constexpr long ROWS = 144, DEPTH = 256;  // A block of A stays in the second cache, a panel of B in the first.
+constexpr long ROWS = 264, DEPTH = 256;  // A block of A stays in the second cache, a panel of B in the first.
 
 struct Block { const float* a; long a_row, a_step; float* c; long c_row, depth; bool add; };
 

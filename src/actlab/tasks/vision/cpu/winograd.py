@@ -13,10 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from actlab.kernels import matmul as products
+from actlab.kernels import matmul
 from actlab.kernels.cpu import constant, fill
-from actlab.kernels.library import Library, lanes
-from actlab.kernels.matmul import matmul
+from actlab.kernels.library import Library, as_longs, lanes
 from actlab.tasks.vision import network
 from actlab.tasks.vision.cpu import maps
 from actlab.tasks.vision.cpu.maps import channels_first, channels_last
@@ -24,8 +23,10 @@ from actlab.tasks.vision.cpu.maps import channels_first, channels_last
 LARGEST_TILE = 7
 """Larger tiles would save more and round worse."""
 WIDEST = 2048
-TILES = 100
-"""About how many tiles a chunk has for each thread."""
+TILES = 128
+"""About how many tiles a chunk has."""
+MOST_BYTES_APART = 64 << 20
+"""Threads that work apart each need room for the transformed filters' gradient."""
 
 
 def convolve(x: Tensor, weight: Tensor, pool: bool) -> Tensor:
@@ -42,13 +43,10 @@ def suits(weight: Tensor) -> bool:
 
 def libraries(weight: Tensor, side: int, pool: bool) -> list[Library]:
     """What `convolve` will call."""
-    size, widths = weight.shape[-1], map(lanes, weight.shape[:2] if suits(weight) else ())
-    tile = _Tiling(side, size, pool).tile
-    return [
-        library
-        for width in widths
-        for library in (_library(tile, size, width), products.library(width), maps.library(width))
-    ]
+    if not suits(weight):
+        return []
+    layer = _Layer(1, side, weight, pool)
+    return [layer.library, matmul.library(layer.width), maps.library(layer.width)]
 
 
 def _matrices(tile: int, size: int) -> dict[str, Tensor]:
@@ -103,91 +101,82 @@ def _transform(name: str, matrix: Tensor) -> str:
 
 @cache
 def _library(tile: int, size: int, width: int) -> Library:
-    transforms = [
-        f"{_transform(name, matrix)}\nEXPORT({name}, {(size - 1) * (name == 'input')})"
-        for name, matrix in _matrices(tile, size).items()
-    ]
+    transforms = "\n".join(_transform(name, matrix) for name, matrix in _matrices(tile, size).items())
     template = Path(__file__).with_name("winograd.cpp.in")
-    return Library(fill(template, torch.float32, transforms="\n".join(transforms), widest=WIDEST), width)
+    return Library(fill(template, torch.float32, transforms=transforms, widest=WIDEST), width)
 
 
-class _Tiling:
-    """Moves maps (count, side, side, channels) to and from tiles (points, tiles, channels).
+class _Layer:
+    """One convolution of maps (images, side, side, channels), cut into tiles and chunks.
 
-    A map's kind is "input", "output" or "filter". Filters have one of their channels in the count's place.
+    The chunks do not depend on the number of threads, and so no result does.
     """
 
-    def __init__(self, side: int, size: int, pool: bool) -> None:
-        self.size, self.kept = (
-            size,
-            side - side % 2 if pool else side,
-        )  # pooling drops an odd last row and column
+    def __init__(self, images: int, side: int, weight: Tensor, pool: bool) -> None:
+        self.images, self.side, self.pool = images, side, pool
+        self.outputs, self.inputs, self.size, _ = weight.shape
+        self.kept = side - side % 2 if pool else side  # pooling drops an odd last row and column
         self.across = math.ceil(self.kept / LARGEST_TILE)
-        self.tile = math.ceil(self.kept / self.across)
-        self.points = (self.tile + size - 1) ** 2
-        self.chunk = max(1, TILES // self.across**2) * min(torch.get_num_threads(), 16)
+        tile = math.ceil(self.kept / self.across)
+        self.points = (tile + self.size - 1) ** 2
+        self.width = lanes(math.gcd(self.inputs, self.outputs))
+        self.library = _library(tile, self.size, self.width)
+        self.chunks = min(images, 2 ** max(0, round(math.log2(images * self.across**2 / TILES))))
+        # Cores need not share a cache, so each takes whole chunks, unless that would leave many of them idle.
+        threads = torch.get_num_threads()
+        busy = self.chunks / (math.ceil(self.chunks / threads) * threads)
+        apart = busy >= 0.8 and 4 * self.points * self.inputs * self.outputs <= MOST_BYTES_APART
+        self.workers, self.threads = (threads, 1) if apart else (1, threads)
 
-    def empty(self, tiles: int, channels: int) -> Tensor:
-        """Points lie an odd number of cache lines apart, so that they do not compete for a place there."""
+    def room(self, workers: int, tiles: int, channels: int) -> tuple[Tensor, int]:
+        """With the step between points: an odd number of cache lines, so as not to compete for the cache."""
         step = (math.ceil(tiles * channels / 16) | 1) * 16
-        room = torch.empty(self.points * step, dtype=torch.float32, device="cpu")
-        return room.as_strided((self.points, tiles, channels), (step, channels, 1))
+        return torch.empty(workers * self.points * step, dtype=torch.float32, device="cpu"), step
 
-    def run(self, direction: str, kind: str, x: Tensor, tiles: Tensor) -> None:
-        """Gathers `tiles` from the maps in `x`, or scatters them there, which is the adjoint."""
-        across, pad = 1 if kind == "filter" else self.across, (self.size - 1) // 2 * (kind == "input")
-        shape = tiles.shape[1] // across**2, *x.shape[2:], across, self.tile, pad, *tiles.stride()[:2]
-        _library(self.tile, self.size, lanes(x.shape[3])).call(f"{direction}_{kind}", x, tiles, *shape)
-
-    def filters(self, weight: Tensor) -> Tensor:
+    def filters(self, weight: Tensor) -> tuple[Tensor, int]:
         """From (rows, columns, size, size) to (points, rows, columns)."""
-        tiles = self.empty(*weight.shape[:2])
-        self.run("gather", "filter", channels_last(weight), tiles)
-        return tiles
+        tiles, step = self.room(1, *weight.shape[:2])
+        self.library.call("transform_filters", channels_last(weight), tiles, *weight.shape[:2], step)
+        return tiles, step
 
-    def chunks(self, x: Tensor, outputs: int) -> Any:
-        """Each chunk's images, and room for their tiles before and after the filters, and their output."""
-        size = math.ceil(len(x) / math.ceil(len(x) / self.chunk))
-        before, after = (self.empty(size * self.across**2, each) for each in (x.shape[3], outputs))
-        unpooled = x.new_empty(size, self.kept, self.kept, outputs)
-        for start in range(0, len(x), size):
-            if (tiles := (len(x) - start) * self.across**2) < before.shape[1]:
-                before, after = before[:, :tiles], after[:, :tiles]
-            yield slice(start, start + size), before, after, unpooled
+    def run(
+        self, name: str, filters: tuple[Tensor | None, int], x: Tensor, y: Tensor, winners: Tensor | None,
+        *more: Tensor | int | None,
+    ) -> None:  # fmt: skip
+        """Calls "forward" or "backward" in winograd.cpp.in."""
+        most, forward = math.ceil(self.images / self.chunks), name == "forward"
+        pool = maps.library(self.width).address("pool" if forward else "unpool") if self.pool else 0
+        fields = (
+            *(self.images, self.side, self.inputs, self.outputs, self.kept, self.across),
+            *(self.chunks, self.workers, self.threads),
+            *self.room(self.workers, most * self.across**2, self.inputs),
+            *self.room(self.workers, most * self.across**2, self.outputs),
+            *filters,
+            x.new_empty(self.workers * most, self.kept, self.kept, self.outputs) if self.pool else None,
+            *(x, y, winners, pool),
+        )
+        layer = torch.tensor(as_longs(fields), device="cpu")
+        self.library.call(name, layer, matmul.library(self.width).address("matmul"), *more)
 
 
 class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, pool: bool, backward: bool) -> Tensor:
-        tiling = ctx.tiling = _Tiling(x.shape[1], weight.shape[-1], pool)
-        filters, side = tiling.filters(weight.transpose(0, 1)), tiling.kept // 2 if pool else tiling.kept
+        layer = ctx.layer = _Layer(*x.shape[:2], weight, pool)
+        side = layer.kept // 2 if pool else layer.kept
         y = x.new_empty(len(x), side, side, len(weight))
         winners = torch.empty_like(y, dtype=torch.int8) if pool and backward else None
-        for images, before, after, unpooled in tiling.chunks(x, len(weight)):
-            tiling.run("gather", "input", x[images], before)
-            matmul(before, filters, after)
-            tiling.run("scatter", "output", unpooled if pool else y[images], after)
-            if pool:
-                maps.pool(unpooled, y[images], None if winners is None else winners[images])
+        layer.run("forward", layer.filters(weight.transpose(0, 1)), x, y, winners)
         ctx.save_for_backward(x, weight, winners)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, Tensor, None, None]:  # type: ignore[override]
-        tiling, (x, weight, winners), dy = ctx.tiling, ctx.saved_tensors, dy.contiguous()
-        dx, filters = (
-            (torch.empty_like(x), tiling.filters(weight)) if ctx.needs_input_grad[0] else (None, None)
-        )
-        d_filters = tiling.empty(x.shape[3], len(weight))
-        for images, before, after, unpooled in tiling.chunks(x, len(weight)):
-            if winners is not None:
-                maps.unpool(unpooled, dy[images], winners[images])
-            tiling.run("gather", "output", dy[images] if winners is None else unpooled, after)
-            tiling.run("gather", "input", x[images], before)  # again: quicker than a trip to memory and back
-            matmul(before.mT, after, d_filters, add=images.start > 0)
-            if dx is not None and filters is not None:
-                matmul(after, filters, before)
-                tiling.run("scatter", "input", dx[images], before)
-        d_weight = x.new_empty(x.shape[3], tiling.size, tiling.size, len(weight))
-        tiling.run("scatter", "filter", d_weight, d_filters)
-        return dx, d_weight.permute(3, 0, 1, 2).contiguous(memory_format=torch.channels_last), None, None
+        layer, (x, weight, winners) = ctx.layer, ctx.saved_tensors
+        dx = torch.empty_like(x) if ctx.needs_input_grad[0] else None
+        filters = (None, 0) if dx is None else layer.filters(weight)
+        d_filters = layer.room(layer.workers, layer.inputs, layer.outputs)
+        d_weights = x.new_empty(layer.chunks, layer.inputs, layer.size, layer.size, layer.outputs)
+        layer.run("backward", filters, x, dy.contiguous(), winners, *d_filters, d_weights, dx)
+        d_weight = d_weights.sum(0).permute(3, 0, 1, 2)
+        return dx, d_weight.contiguous(memory_format=torch.channels_last), None, None
