@@ -53,9 +53,27 @@ def test_winograd_takes_a_single_pixel_and_refuses_the_wrong_channels():
         winograd.convolve(x[:, :8].float(), weight.float(), False)
 
 
+@needs_kernels
+@pytest.mark.parametrize("pool", [False, True])
+def test_winograd_gives_the_same_bits_whether_threads_share_chunks_or_take_their_own(pool, monkeypatch):
+    monkeypatch.setattr(winograd, "TILES", 9)
+    x, weight = (each.float() for each in sample(11, 15, 24, 32))
+    before, found, workers = torch.get_num_threads(), [], []
+    try:
+        for threads in (1, 2, 3, 7):
+            torch.set_num_threads(threads)
+            found.append(results(winograd.convolve, x, weight, pool))
+            workers.append(winograd._Layer(11, 15, weight, pool).workers)
+    finally:
+        torch.set_num_threads(before)
+    assert workers[1] == 2 and workers[3] == 1
+    for other in found[1:]:
+        torch.testing.assert_close(other, found[0], rtol=0, atol=0)
+
+
 def assert_winograd_is_plain(x, weight, pool):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(winograd, "TILES", 2)  # several chunks, the last one short
+        patch.setattr(winograd, "TILES", 2)  # several chunks, of unequal sizes
         found = results(winograd.convolve, x.float(), weight.float(), pool)
     for ours, exact in zip(found, results(network.convolve, x, weight, pool), strict=True):
         torch.testing.assert_close(ours.double(), exact, rtol=0, atol=3e-4 * exact.abs().max().item())

@@ -43,7 +43,7 @@ PRESETS = {
         "one narrow layer: a second a run",
         width=64, layers=1, context=32, steps=60, test_bytes=1 << 14,
     ),
-    "small": Recipe("3 layers of width 128: the default without a GPU"),
+    "small": Recipe("3 layers of width 96: the default without a GPU", width=96, steps=380),
     "medium": Recipe(
         "6 layers of width 384: the default on an NVIDIA GPU",
         width=384, layers=6, context=256, batch=64, steps=1500, lr=0.02, adam_lr=0.005, test_bytes=1 << 20,

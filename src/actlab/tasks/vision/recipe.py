@@ -87,8 +87,8 @@ PRESETS = {
     "reference": Recipe("the published recipe, 94% on CIFAR-10: the default on an NVIDIA GPU"),
     "fast": Recipe(
         "our quickest recipe to 94% on CIFAR-10: smaller batches, smaller images early and harder ones late",
-        norm_momentum=0.15, head_scale=1.4, batch=600, epochs=8.7, whiten_epochs=0.2, lr=0.135, bias_lr=0.025,
-        jitter=0.2, shrink=0.25, shrink_until=0.5, focus=0.7,
+        norm_momentum=0.15, head_scale=1.4, batch=600, epochs=8.2, whiten_epochs=0.2, lr=0.135, bias_lr=0.025,
+        jitter=0.2, shrink=0.25, shrink_until=0.6, focus=0.7, freeze1=0.15, views_share=0.25,
     ),
 }  # fmt: skip
 

@@ -79,7 +79,7 @@ class ImageTask(BuiltinTask):
 class VisionTask(ImageTask):
     """A small convolutional network that classifies images: the default."""
 
-    revision, presets, trainer = 2, PRESETS, VisionTrainer
+    revision, presets, trainer = 3, PRESETS, VisionTrainer
     # Squares make larger features, which want smaller rates, so the ranges lean downwards.
     tuned = MappingProxyType({"lr": (1 / 2, 2), "head_lr": (1 / 16, 2), "bias_lr": (1 / 4, 2)})
     always_stored = """

@@ -24,7 +24,7 @@ LARGEST_TILE = 7
 """Larger tiles would save more and round worse."""
 WIDEST = 2048
 TILES = 128
-"""About how many tiles a chunk has."""
+"""About how many tiles a chunk has. Wider layers get more, since each chunk has its own weight gradient."""
 MOST_BYTES_APART = 64 << 20
 """Threads that work apart each need room for the transformed filters' gradient."""
 
@@ -121,7 +121,8 @@ class _Layer:
         self.points = (tile + self.size - 1) ** 2
         self.width = lanes(math.gcd(self.inputs, self.outputs))
         self.library = _library(tile, self.size, self.width)
-        self.chunks = min(images, 2 ** max(0, round(math.log2(images * self.across**2 / TILES))))
+        tiles = TILES * max(1, min(self.inputs, self.outputs) // 256)
+        self.chunks = min(images, 2 ** max(0, round(math.log2(images * self.across**2 / tiles))))
         # Cores need not share a cache, so each takes whole chunks, unless that would leave many of them idle.
         threads = torch.get_num_threads()
         busy = self.chunks / (math.ceil(self.chunks / threads) * threads)
