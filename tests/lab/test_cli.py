@@ -274,3 +274,29 @@ def test_a_csv_path_with_a_tilde_makes_no_folder_of_that_name(cli, write, tmp_pa
     assert cli("compare gelu --train one.py:train --seeds 1 --csv=~/new/runs.csv").code == 0
     assert (tmp_path / "home" / "new" / "runs.csv").is_file()
     assert not (tmp_path / "~").exists()
+
+
+def test_a_users_objects_are_finalised_at_exit_although_pytorchs_are_frozen(write, tmp_path):
+    write(
+        "mine.py",
+        """
+        import gc, torch
+
+        class Log:
+            def __init__(self):
+                self.itself, self.lines = self, []
+
+            def __del__(self, open=open):
+                with open("log.txt", "w") as file:
+                    file.write(" ".join(self.lines))
+
+        log = Log()
+
+        def train(make_activation, seed):
+            log.lines.append(f"frozen={gc.get_freeze_count() > 10_000}")
+            return make_activation()(torch.rand(()))
+        """,
+    )
+    line = "-m actlab compare gelu --train mine.py:train --seeds 2 --device cpu --out runs"
+    subprocess.run([sys.executable, *line.split()], cwd=tmp_path, check=True, capture_output=True)
+    assert (tmp_path / "log.txt").read_text() == "frozen=True frozen=True"

@@ -1,5 +1,6 @@
 """The command line: parses, calls, prints. Commands import what they need when they run, to start quickly."""
 
+import gc
 import io
 import sys
 
@@ -7,6 +8,7 @@ import typer
 
 from actlab import __version__
 from actlab.cli import bench, commands, convert
+from actlab.common.imports import after_import
 from actlab.errors import UsageError
 
 app = typer.Typer(
@@ -47,6 +49,9 @@ def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a pipe on Windows cannot carry every character
+    if "torch" not in sys.modules:
+        # Collecting PyTorch's objects takes half a second at exit. A user's, made later, still are.
+        after_import("torch", lambda _: gc.freeze())
     try:
         app(arguments, prog_name="actlab", obj=arguments)
     except UsageError as error:
