@@ -66,7 +66,7 @@ def test_winograd_gives_the_same_bits_whether_threads_share_chunks_or_take_their
             workers.append(winograd._Layer(11, 15, weight, pool).workers)
     finally:
         torch.set_num_threads(before)
-    assert workers[1] == 2 and workers[3] == 1
+    assert (workers[1], workers[3]) == (2, 1)
     for other in found[1:]:
         torch.testing.assert_close(other, found[0], rtol=0, atol=0)
 
