@@ -163,7 +163,7 @@ class _Layer:
 class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, pool: bool, backward: bool) -> Tensor:
-        layer = ctx.layer = _Layer(*x.shape[:2], weight, pool)
+        layer = ctx.layer = _Layer(len(x), x.shape[1], weight, pool)
         side = layer.kept // 2 if pool else layer.kept
         y = x.new_empty(len(x), side, side, len(weight))
         winners = torch.empty_like(y, dtype=torch.int8) if pool and backward else None
