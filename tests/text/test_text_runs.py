@@ -44,9 +44,10 @@ def test_arms_have_equal_hidden_width_unless_asked_for_equal_parameters(name, ga
             Network(resolve(name), replace(PRESETS["small"], gated=gated, **options)).blocks[0].feed_forward
         )
 
-    assert block().down.in_features == 512
+    assert block().down.in_features == 384
     assert sum(p.numel() for p in block(equal_params=True).parameters()) == pytest.approx(
-        2 * 128 * 512, rel=0.01
+        2 * 96 * 384,
+        abs=4 * 3 * 96,  # The hidden width is rounded to a multiple of 8, in up to three matrices.
     )
 
 

@@ -74,7 +74,7 @@ def fit(recipe: Recipe, size: int) -> tuple[Recipe, list[str]]:
     batch = max(8, allowed // recipe.steps)
     steps = min(recipe.steps, allowed // batch)
     note = (
-        f"Training takes {steps:,} steps of {batch} sequences, not {recipe.steps:,} of {recipe.batch}, "
+        f"The preset takes {steps:,} steps of {batch} sequences, not {recipe.steps:,} of {recipe.batch}, "
         f"so as to pass over this small text at most {MOST_PASSES} times."
     )
     return replace(recipe, batch=batch, steps=steps), [note]
