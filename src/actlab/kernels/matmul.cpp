@@ -39,7 +39,7 @@ template <int V> static void columns(const Block& m, long rows, const float* b, 
 #ifdef MATMUL
 extern "C" int matmul(
   const float* a, long a_batch, long a_row, long a_step, const float* b, long b_batch, long b_row,
-  float* c, long c_batch, long c_row, long batch, long rows, long cols, long depth, long add, long threads
+  float* c, long c_batch, long c_row, long batch, long rows, long cols, long depth, long threads
 ) {
   const long sharers = (threads + batch - 1) / batch;
   const long blocks = ((rows + ROWS - 1) / ROWS + sharers - 1) / sharers * sharers;
@@ -49,7 +49,7 @@ extern "C" int matmul(
     alignas(64) float packed[DEPTH][ROWS];
     for (long k = 0; k < depth && count > 0; k += DEPTH) {
       const float* corner = a + n * a_batch + top * a_row + k * a_step;
-      Block m = {corner, a_row, a_step, nullptr, c_row, least(DEPTH, depth - k), add || k};
+      Block m = {corner, a_row, a_step, nullptr, c_row, least(DEPTH, depth - k), k > 0};
       if (a_row == 1 && a_step >= 128) {  // Lines so far apart would compete for a few places in the cache.
         for (long i = 0; i < m.depth; i++) __builtin_memcpy(packed[i], m.a + i * a_step, 4 * count);
         m.a = packed[0], m.a_step = ROWS;

@@ -19,25 +19,18 @@ def library(width: int) -> Library:
     return Library(f"#define MATMUL\n{source()}", width)
 
 
-def matmul(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> None:
-    """Writes or adds (batch, rows, depth) @ (batch, depth, columns) to `out`.
-
-    The columns must be a multiple of 4, and adjacent in `b` and `out`. No result depends on the number of
-    threads, nor on how a sum over the depth is split between calls.
-    """
-    (batch, rows, depth), columns = a.shape, b.shape[2]
-    matrices: tuple[Any, ...] = a, *a.stride(), b, *b.stride()[:2], out, *out.stride()[:2]
-    library(lanes(columns)).call(
-        "matmul", *matrices, batch, rows, columns, depth, add, torch.get_num_threads()
-    )
-
-
 def product(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b`, for matrices. PyTorch multiplies, or refuses, those that the kernel cannot take."""
+    """`a @ b`, for matrices. PyTorch multiplies, or refuses, those that the kernel cannot take.
+
+    The kernel's result does not depend on the number of threads.
+    """
     if lanes(b.shape[1]) < 4 or a.shape[1] != len(b) or not a.dtype == b.dtype == torch.float32:
         return a @ b
-    out = a.new_empty(len(a), b.shape[1])
-    matmul(a[None], b.contiguous()[None], out[None])
+    (rows, depth), columns = a.shape, b.shape[1]
+    out = a.new_empty(rows, columns)
+    # A batch of one, whose stride is not used.
+    matrices: tuple[Any, ...] = a, 0, *a.stride(), b.contiguous(), 0, columns, out, 0, columns
+    library(lanes(columns)).call("matmul", *matrices, 1, rows, columns, depth, torch.get_num_threads())
     return out
 
 
