@@ -40,14 +40,12 @@ def test_no_logit_sees_a_later_byte():
 @pytest.mark.parametrize("name", ["relu2", "concat_relu2"])
 def test_arms_have_equal_hidden_width_unless_asked_for_equal_parameters(name, gated):
     def block(**options):
-        return (
-            Network(resolve(name), replace(PRESETS["small"], gated=gated, **options)).blocks[0].feed_forward
-        )
+        recipe = replace(PRESETS["small"], width=128, gated=gated, **options)
+        return Network(resolve(name), recipe).blocks[0].feed_forward
 
-    assert block().down.in_features == 384
+    assert block().down.in_features == 512
     assert sum(p.numel() for p in block(equal_params=True).parameters()) == pytest.approx(
-        2 * 96 * 384,
-        abs=4 * 3 * 96,  # The hidden width is rounded to a multiple of 8, in up to three matrices.
+        2 * 128 * 512, rel=0.01
     )
 
 
